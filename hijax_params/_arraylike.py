@@ -1,0 +1,116 @@
+"""The array protocol, for objects that can be read as an array.
+
+Every operator and method goes through `__jax_array__`, so there is one route to the numbers.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+ATTRIBUTES = """
+    T mT real imag at all any argmax argmin argpartition argsort astype choose clip compress conj conjugate cumprod
+    cumsum diagonal dot flatten item max mean min nonzero prod ptp ravel repeat reshape round searchsorted sort
+    squeeze std sum swapaxes take tolist trace transpose var view
+""".split()  # noqa: SIM905
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+
+
+def read(x: Any) -> Any:
+    """`x` as an array, if it offers `__jax_array__`."""
+    as_array = getattr(x, "__jax_array__", None)
+    return x if as_array is None else as_array()
+
+
+def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*map(read, operands))
+
+
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda self, other: function(read(other), read(self))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: _forward(getattr(operator, name)) for name in _ARITHMETIC},
+    **{f"r{name}": _reflected(getattr(operator, name)) for name in _ARITHMETIC},
+    **{name: _forward(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs")},
+    **{kind.__name__: _forward(kind) for kind in (bool, int, float, complex, round, divmod)},
+    "rdivmod": _reflected(divmod),
+    "getitem": _forward(operator.getitem),
+}
+
+
+class ArrayLike:
+    """Subclasses give `__jax_array__`, `shape` and `dtype`."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+    __array_priority__ = 2000  # so that `ndarray @ p` reaches our operator, and NumPy never meets a tracer
+
+    def __jax_array__(self) -> jax.Array:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a scalar")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        # Python would otherwise index until an IndexError, which JAX never raises.
+        return iter(self.__jax_array__())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.__jax_array__(), dtype=dtype, copy=copy)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.__jax_array__(), spec) if spec else str(self)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> jax.Array: ...
+        def __neg__(self) -> jax.Array: ...
+        def __float__(self) -> float: ...
+        def _binary(self, other: Any) -> jax.Array: ...
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __pos__ = __abs__ = __neg__
+
+
+def attribute(name: str) -> Callable[[Any], Any]:
+    return lambda self: getattr(read(self), name)
+
+
+def _refuse_in_place(self: Any, other: Any) -> Any:
+    raise TypeError(
+        "an in-place operator on a Param is ambiguous: it would either change the parameter or drop its rules. "
+        "Write `p.value += x` to change it, or `y = p + x` for a new array."
+    )
+
+
+for _name, _function in OPERATORS.items():
+    setattr(ArrayLike, f"__{_name}__", _function)
+for _name in _ARITHMETIC:
+    setattr(ArrayLike, f"__i{_name}__", _refuse_in_place)
+for _name in ATTRIBUTES:
+    setattr(ArrayLike, _name, property(attribute(_name)))

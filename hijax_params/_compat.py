@@ -1,0 +1,144 @@
+"""All that depends on a JAX version or on a private JAX name.
+
+No other file imports `jax._src` or reads JAX's version, and a test keeps it so.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import jax
+from jax._src import config, core, hijax
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import ad, partial_eval
+from jax._src.state import discharge
+from jax._src.state import types as state_types
+
+Tracer = jax.core.Tracer
+CONCRETE_ARRAY: type = ArrayImpl
+
+HiPrim: Any = getattr(hijax, "HiPrim", None) or getattr(hijax, "VJPHiPrimitive")  # noqa: B009
+
+# In jax 0.10 one hijax primitive in a jitted function makes each call miss the fast dispatch path.
+HI_PRIMITIVES_DISPATCH_FAST = hasattr(hijax, "HiPrim")
+
+PRIVATE_ARRAY_METHODS = ("_split",)  # `jacrev` calls these on the leaves of a gradient
+
+_DIFFERENTIATION_TRACERS = (ad.JVPTracer, ad.LinearizeTracer)
+
+
+def is_differentiated(x: object) -> bool:
+    """Whether the innermost transform that traces `x` is a derivative."""
+    return isinstance(x, _DIFFERENTIATION_TRACERS)
+
+
+def is_forward_mode(x: object) -> bool:
+    return isinstance(x, ad.JVPTracer)
+
+
+def is_gradient_input(x: object) -> bool:
+    """Whether `x` is an argument of a reverse-mode derivative, not something computed from one."""
+    tangent = x.tangent if isinstance(x, ad.LinearizeTracer) else None
+    return isinstance(tangent, partial_eval.DynamicJaxprTracer) and tangent.parent is None
+
+
+def current_trace() -> object:
+    return core.trace_ctx.trace
+
+
+def trace_of(x: object) -> object:
+    """The transform that traces `x`, or None for a concrete value."""
+    return x._trace if isinstance(x, Tracer) else None
+
+
+def is_ref(x: object) -> bool:
+    return isinstance(x, core.Ref) or (isinstance(x, Tracer) and isinstance(x.aval, state_types.AbstractRef))
+
+
+# The functions whose flattening or unflattening of a Param needs a special answer, by what `tree_caller` calls them.
+_TREE_CALLERS = {
+    ("jax._src.api", "value_and_grad_f"): "derivative",
+    ("jax._src.api", "jacfun"): "derivative",
+    ("jax._src.api", "device_put"): "arrays_only",
+    ("jax._src.flatten_util", "ravel_pytree"): "arrays_only",
+    ("jax._src.interpreters.batching", "flatten_fun_for_vmap"): "arrays_only",
+    ("jax._src.shard_map", "wrapped"): "arrays_only",
+}
+
+
+def tree_caller() -> str | None:
+    """Who is flattening or unflattening a Param now: "derivative", "arrays_only", "tree_map" or None.
+
+    The pytree protocol does not say, so the call stack is the only evidence. Array storage with a static mask never
+    asks. `jax.grad` and the Jacobians count as "derivative" only for the argument that they differentiate.
+    "arrays_only" are the functions that cannot take a hijax value.
+    """
+    caller = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module in ("jax._src.tree_util", "jax._src.tree", "jax._src.flattree"):
+            caller = "tree_map" if function.startswith("tree_map") else caller
+        elif not module.startswith(("hijax_params._param", "hijax_params._storage", __name__)):
+            return _TREE_CALLERS.get((module, function), caller)
+        frame = frame.f_back
+    return caller
+
+
+def varying_mesh_axes(x: Any) -> dict[str, int]:
+    """The sizes of the `shard_map` axes along which `x` may differ between devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    names = jax.typeof(x).mat.varying if config._check_vma.value else mesh.manual_axes
+    return {name: mesh.shape[name] for name in names}
+
+
+def mapped_type(size: int, axis: int | None, aval: Any) -> Any:
+    return core.mapped_aval(size, axis, aval)
+
+
+def unmapped_type(size: int, axis: int | None, aval: Any) -> Any:
+    return core.unmapped_aval(size, axis, aval)
+
+
+def open_closure(closed: Any) -> tuple[Any, set[int]]:
+    """Turn a traced closure into a pure jaxpr, and say which of its constants it writes.
+
+    The jaxpr takes the constants and then the arguments, with an array in the place of each Ref. It returns
+    the outputs and then the final value of each Ref.
+    """
+    jaxpr = closed.jaxpr
+    writes = (state_types.WriteEffect, state_types.AccumEffect)
+    targets = [effect.input for effect in jaxpr.effects if isinstance(effect, writes)]
+    written = {i for i, var in enumerate(jaxpr.constvars) if any(var is target for target in targets)}
+    opened = partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr))
+    if any(is_ref(const) for const in closed.consts):
+        opened = discharge.discharge_state(opened, lower=False)
+    return opened, written
+
+
+def run_jaxpr(closed: Any, args: Sequence[Any]) -> list[Any]:
+    return core.eval_jaxpr(closed.jaxpr, closed.consts, *args)
+
+
+def accumulate(accumulator: Any, cotangent: Any) -> None:
+    """Add to the cotangent of an operand, in the transpose rule of a hijax primitive."""
+    if isinstance(accumulator, ad.GradAccum):
+        accumulator.accum(cotangent)
+
+
+def is_live(x: object) -> bool:
+    """False for a tracer whose transform has ended."""
+    return not isinstance(x, Tracer) or x._trace.is_valid()
+
+
+def encloses(trace: Any, others: Sequence[Any]) -> bool:
+    """Whether one of `others` runs inside `trace`."""
+    for other in others:
+        while other is not None:
+            other = getattr(other, "parent_trace", None)
+            if other is trace:
+                return True
+    return False

@@ -1,0 +1,218 @@
+"""The hijax type beneath `storage="hijax"`: an array whose JAX type carries its rules.
+
+A value (`RuledArray`), its type (`RuledType`), and the primitives that go between it and an ordinary array.
+Tangents are ordinary arrays, and the primitives' derivatives select the trainable entries.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.hijax import HiType, aval_method, aval_property, register_hitype
+
+from . import _arraylike, _compat
+from ._hiprim import Passthrough
+from ._hold import hold, select
+from ._hooked import hooked
+from ._masks import StaticMask
+from ._rules import Rules, describe
+
+
+class RuledArray(_arraylike.ArrayLike):
+    __slots__ = ("__weakref__", "array", "rules")
+
+    def __init__(self, array: Any, rules: Rules) -> None:
+        self.array, self.rules = array, rules
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    def __jax_array__(self) -> jax.Array:
+        return _read(self)
+
+    def block_until_ready(self) -> RuledArray:
+        self.array.block_until_ready()
+        return self
+
+    def __repr__(self) -> str:
+        return f"RuledArray({', '.join([str(self.array), *_describe(self.rules)])})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class RuledType(HiType):
+    array_type: Any
+    rules: Rules
+
+    def _like(self, array_type: Any) -> RuledType:
+        return RuledType(array_type, self.rules)
+
+    def lo_ty(self) -> list[Any]:
+        return [self.array_type]
+
+    def lower_val(self, value: Any) -> list[Any]:
+        return [_numbers(value)]
+
+    def raise_val(self, *arrays: Any) -> RuledArray:
+        return RuledArray(arrays[0], self.rules)
+
+    def to_tangent_aval(self) -> Any:
+        return self.array_type.to_tangent_aval()
+
+    def to_ct_aval(self) -> Any:
+        return self.array_type.to_ct_aval()
+
+    def normalize(self) -> Any:
+        # A tree of tangents has the structure of its primals, so unflatten gives its leaves this type too.
+        # JAX's type checks must let them stand in for arrays; the primitives below then accept both.
+        return self.array_type.normalize()
+
+    def dec_rank(self, size: Any, axis: Any) -> RuledType:
+        return self._like(_compat.mapped_type(size, axis, self.array_type))
+
+    def inc_rank(self, size: Any, axis: Any) -> RuledType:
+        return self._like(_compat.unmapped_type(size, axis, self.array_type))
+
+    def leading_axis_spec(self) -> Any:
+        return 0
+
+    def shard(self, *args: Any) -> RuledType:
+        return self._like(self.array_type.shard(*args))
+
+    def unshard(self, *args: Any) -> RuledType:
+        return self._like(self.array_type.unshard(*args))
+
+    def nospec(self, *args: Any) -> Any:
+        return self.array_type.nospec(*args)
+
+    def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
+        array = self.array_type.str_short(short_dtypes, mesh_axis_types)
+        return f"Param{{{', '.join([array, *_describe(self.rules)])}}}"
+
+    __str__ = __repr__ = str_short
+
+
+def _describe(rules: Rules) -> list[str]:
+    return describe({"frozen": rules.frozen, "mask": rules.mask, "hook": rules.hook})
+
+
+def type_of(x: Any) -> RuledType | None:
+    """The type of `x` if it is a ruled array or traces one."""
+    if isinstance(x, RuledArray):
+        return RuledType(jax.typeof(x.array), x.rules)
+    return x.aval if isinstance(x, _compat.Tracer) and isinstance(x.aval, RuledType) else None
+
+
+def box(array: Any, rules: Rules) -> Any:
+    """Give an ordinary array the type that carries `rules`."""
+    if not isinstance(array, _compat.Tracer):
+        return RuledArray(array, rules)
+    return Box(array, _lined_up(array, rules), rules)(array)
+
+
+def unbox(x: Any) -> Any:
+    """The ordinary array in `x`, with no derivative at held entries. Anything else is returned as it is."""
+    if isinstance(x, RuledArray):
+        return hold(x.array, x.rules.trainable(x.array, strict=False))
+    ruled = type_of(x)
+    return x if ruled is None else Unbox(x, _lined_up(x, ruled.rules))(x)
+
+
+def _numbers(x: Any) -> Any:
+    return x.array if isinstance(x, RuledArray) else x
+
+
+def _read(x: Any) -> Any:
+    ruled = type_of(x)
+    assert ruled is not None
+    rules, array = ruled.rules, unbox(x)
+    if not isinstance(array, _compat.Tracer):
+        return array
+    trainable = rules.trainable(array)
+    # The leaf is `.raw`. Under a constraint the hook belongs to `.value`, which is another number.
+    hook = rules.hook if rules.constraint is None else None
+    return hold(hooked(hold(array, trainable), hook), trainable) if hook else hold(array, trainable)
+
+
+def _array_type(x: Any) -> Any:
+    ruled = type_of(x)
+    return jax.typeof(x) if ruled is None else ruled.array_type
+
+
+class _Conversion(Passthrough):
+    """`trainable` is a mask lined up with the operand when the primitive was made, or None."""
+
+    def __init__(self, x: Any, trainable: StaticMask | None, result_rules: Rules | None = None) -> None:
+        array_type = _array_type(x)
+        result_type = array_type if result_rules is None else RuledType(array_type, result_rules)
+        super().__init__(jax.typeof(x), result_type, trainable=trainable)
+
+    def push(self, tangent: Any) -> Any:
+        return Select(tangent, self.trainable)(tangent)
+
+    def pull(self, cotangent: Any) -> Any:
+        return self.push(cotangent)
+
+    def batch(self, axis_data: Any, args: Any, axes: Any) -> tuple[Any, int | None]:
+        (x,), (axis,) = args, axes
+        trainable = self.trainable
+        if axis is not None and trainable is not None:
+            trainable = StaticMask.of(np.expand_dims(trainable.pattern, axis), x.shape)
+        return type(self)(x, trainable, getattr(self.out_aval, "rules", None))(x), axis
+
+    def _pattern(self) -> np.ndarray | None:
+        return None if self.trainable is None else self.trainable.pattern
+
+
+class Box(_Conversion):
+    def expand(self, array: Any) -> RuledArray:
+        return RuledArray(_numbers(array), self.out_aval.rules)
+
+
+class Unbox(_Conversion):
+    def expand(self, x: Any) -> Any:
+        # jax 0.10 cannot lower a NumPy result, which a boxed literal would give.
+        return hold(jnp.asarray(_numbers(x)), self._pattern())
+
+
+class Select(_Conversion):
+    """The derivative of the other two, and its own."""
+
+    def expand(self, tangent: Any) -> Any:
+        return select(self._pattern(), _numbers(tangent))
+
+
+def _lined_up(x: Any, rules: Rules) -> StaticMask | None:
+    if not rules.frozen and rules.mask is not None and rules.mask.value_shape == x.shape:
+        return rules.mask
+    trainable = rules.trainable(x, strict=False)
+    # A device's block of a mask is traced. `_read` and Param apply that one to the ordinary array.
+    return StaticMask.of(trainable, x.shape) if isinstance(trainable, np.ndarray) else None
+
+
+register_hitype(RuledArray, type_of)
+
+for _name in _compat.PRIVATE_ARRAY_METHODS:
+    setattr(RuledArray, _name, property(_arraylike.attribute(_name)))
+
+# A tracer finds its attributes and operators on its type.
+for _name in ("shape", "dtype", "ndim", "size", "sharding", "weak_type", "mat", "memory_space"):
+    setattr(RuledType, _name, property(operator.attrgetter(f"array_type.{_name}")))
+for _name, _function in {**_arraylike.OPERATORS, "iter": lambda x: iter(_read(x)), "len": lambda x: x.shape[0]}.items():
+    setattr(RuledType, f"_{_name}", staticmethod(_function))
+for _name in (*_arraylike.ATTRIBUTES, *_compat.PRIVATE_ARRAY_METHODS):
+    _attribute = _arraylike.attribute(_name)
+    if _name in ("T", "mT", "real", "imag", "at"):
+        setattr(RuledType, _name, aval_property(_attribute))
+    else:
+        setattr(RuledType, _name, aval_method(lambda x, *args, _get=_attribute, **kwargs: _get(x)(*args, **kwargs)))
+RuledType.__jax_array__ = aval_method(_read)  # type: ignore[attr-defined]

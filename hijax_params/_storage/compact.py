@@ -1,0 +1,166 @@
+"""`storage="compact"`: the trainable entries are a leaf of their own, so cost follows their number.
+
+The second leaf has the value's shape and holds the other entries, with zeros in the place of the trainable ones.
+Each number is therefore in exactly one leaf.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._hold import hold
+from .._masks import StaticMask
+from .._rules import NOTHING, Rules
+from .._slicing import SlicedMaskError
+from .array import ArrayStorage, Leaves, Present
+
+
+class _Layout:
+    """Where the trainable entries are.
+
+    The *picked* axes are the first one and those along which the mask varies. The trainable leaf has one row for
+    each True of the mask over those axes, and the other axes whole: (rows, width) for a mask of rows.
+    """
+
+    def __init__(self, mask: StaticMask) -> None:
+        self.value_shape = mask.value_shape
+        self.shape = mask.value_shape or (1,)
+        pattern = np.atleast_1d(mask.pattern)
+        self.picked = tuple(axis for axis, size in enumerate(pattern.shape) if axis == 0 or size != 1)
+        self.front = tuple(range(len(self.picked)))
+        self.chosen = np.broadcast_to(
+            pattern.reshape([pattern.shape[axis] for axis in self.picked]), [self.shape[axis] for axis in self.picked]
+        )
+        self.indices = tuple(index.astype(np.int32) for index in np.nonzero(self.chosen))
+        whole = (size for axis, size in enumerate(self.shape) if axis not in self.picked)
+        self.entries_shape = (len(self.indices[0]), *whole)
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """For each index along the first axis, how many rows of the trainable leaf come before it."""
+        return np.searchsorted(self.indices[0], np.arange(self.shape[0])).astype(np.int32)
+
+    def _picked_first(self, dense: Any) -> Any:
+        return jnp.moveaxis(jnp.reshape(dense, self.shape), self.picked, self.front)
+
+    def gather(self, dense: Any) -> Any:
+        return self._picked_first(dense).at[self.indices].get(unique_indices=True, indices_are_sorted=True)
+
+    def scatter(self, dense: Any, entries: Any) -> Any:
+        moved = self._picked_first(dense).at[self.indices].set(entries, unique_indices=True, indices_are_sorted=True)
+        return jnp.moveaxis(moved, self.front, self.picked).reshape(self.value_shape)
+
+    def rows(self, entries: Any, held_rows: Any, ids: Any) -> Any:
+        """`value[ids]`, from `held_rows = held[ids]`, at a cost that follows the number of ids."""
+        if not self.entries_shape[0]:
+            return held_rows
+        chosen = jnp.asarray(self.chosen)[ids]
+        per_id = chosen.reshape(*ids.shape, int(np.prod(self.chosen.shape[1:])))
+        slots = jnp.asarray(self.starts)[ids][..., None] + jnp.cumsum(per_id, -1, dtype=jnp.int32) - 1
+        found = entries.at[slots.reshape(chosen.shape)].get(mode="clip")
+        chosen = chosen.reshape(chosen.shape + (1,) * (entries.ndim - 1))
+        source, target = ([ids.ndim - 1 + axis for axis in axes[1:]] for axes in (self.front, self.picked))
+        return jnp.where(jnp.moveaxis(chosen, source, target), jnp.moveaxis(found, source, target), held_rows)
+
+
+_LAYOUTS: weakref.WeakKeyDictionary[StaticMask, _Layout] = weakref.WeakKeyDictionary()
+
+
+def _layout(rules: Rules) -> _Layout:
+    assert rules.mask is not None
+    if rules.mask not in _LAYOUTS:
+        _LAYOUTS[rules.mask] = _Layout(rules.mask)
+    return _LAYOUTS[rules.mask]
+
+
+class CompactStorage(ArrayStorage):
+    keys = ("trainable", "held")
+    trains_whole_leaf = True
+
+    def pack(self, raw: Any, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+        if mask is None:
+            raise ValueError(
+                'storage="compact" keeps the entries that a mask selects apart, but there is no mask. '
+                'Pass mask=, or use storage="array".'
+            )
+        rules = rules.replace(mask=StaticMask.of(mask, raw.shape))
+        return self.with_raw((), rules, raw), rules
+
+    def with_raw(self, leaves: Leaves, rules: Rules, raw: Any) -> Leaves:
+        layout = _layout(rules)
+        if isinstance(raw, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(layout.entries_shape, raw.dtype), raw
+        assert rules.mask is not None
+        return layout.gather(raw), jnp.where(rules.mask.pattern, 0, raw)
+
+    def with_mask(self, leaves: Leaves, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+        return self.pack(self.unpack(leaves, rules), rules, mask)
+
+    def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
+        return hold(leaves[0], NOTHING if rules.frozen else None), hold(leaves[1], NOTHING)
+
+    def like(self, leaves: Leaves) -> Any:
+        return leaves[1]
+
+    def unpack(self, leaves: Leaves, rules: Rules) -> Any:
+        (entries, held), layout = leaves, _layout(rules)
+        if isinstance(held, jax.ShapeDtypeStruct):
+            return held
+        stacked = held.ndim - len(layout.value_shape)  # by vmap, or in a Jacobian
+        if stacked < 0 or (entries.shape[stacked:], held.shape[stacked:]) != (layout.entries_shape, layout.value_shape):
+            assert rules.mask is not None
+            raise SlicedMaskError.of(rules.mask, held.shape)
+        scatter = layout.scatter
+        for _ in range(stacked):
+            scatter = jax.vmap(scatter)
+        return scatter(held, entries)
+
+    def raw(self, leaves: Leaves, rules: Rules) -> Any:
+        return self.unpack(self.guard(leaves, rules), rules)
+
+    def _whole(self, leaves: Leaves, rules: Rules) -> bool:
+        layout = _layout(rules)
+        return (leaves[0].shape, leaves[1].shape) == (layout.entries_shape, layout.shape)
+
+    def take(self, leaves: Leaves, rules: Rules, index: Any, present: Present) -> Any | None:
+        ids, *rest = index if isinstance(index, tuple) and index else (index,)
+        if not (_is_integers(ids) and all(isinstance(part, slice) or part is ... for part in rest)):
+            return None
+        if not self._whole(leaves, rules):
+            return None
+        entries, held = self.guard(leaves, rules)
+        ids = jnp.asarray(ids)
+        constrain = rules.constraint.forward if rules.constraint else lambda rows: rows
+        rows = _layout(rules).rows(present(entries), hold(constrain(jnp.asarray(held)[ids]), NOTHING), ids)
+        return rows[(*[slice(None)] * ids.ndim, *rest)]
+
+    def matmul(self, leaves: Leaves, rules: Rules, other: Any, present: Present) -> Any | None:
+        layout = _layout(rules)
+        is_row_masked_matrix = len(layout.shape) == 2 and layout.picked == (0,) and self._whole(leaves, rules)
+        if not is_row_masked_matrix or rules.constraint is not None or getattr(other, "ndim", 0) not in (1, 2):
+            return None
+        entries, held = self.guard(leaves, rules)
+        # The same operator as on the dense table, with the trainable rows of the product replaced.
+        return jnp.matmul(held, other).at[layout.indices].set(present(entries) @ other, unique_indices=True)
+
+    def trained(self, leaves: Leaves, rules: Rules) -> Any:
+        return leaves[0]
+
+    def to_trained(self, raw: Any, rules: Rules) -> Any:
+        return _layout(rules).gather(raw)
+
+    def from_trained(self, trained: Any, rules: Rules) -> Any:
+        layout = _layout(rules)
+        return layout.scatter(jnp.zeros(layout.value_shape, trained.dtype), trained)
+
+
+def _is_integers(ids: Any) -> bool:
+    if isinstance(ids, jax.Array | np.ndarray | np.generic):
+        return jnp.issubdtype(ids.dtype, jnp.integer)
+    return type(ids) is int

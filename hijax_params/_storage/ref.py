@@ -1,0 +1,105 @@
+"""`storage="ref"`: the value lives in a `jax.Ref`, and assignments happen in place.
+
+So do the flag and the mask. JAX does not trace a closure again when an object that it captured changes, so anything
+static would go stale. They share a second Ref with one byte for each entry.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _compat
+from .._hold import hold
+from .._masks import StaticMask, as_booleans
+from .._rules import Rules
+from .array import ArrayStorage, Leaves
+
+_MASKED_OUT, _FROZEN, _HAS_MASK = np.uint8(1), np.uint8(2), np.uint8(4)
+
+
+class RefStorage(ArrayStorage):
+    keys = ("value", "flags")
+    in_place = True
+
+    def pack(self, raw: Any, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+        if isinstance(raw, jax.ShapeDtypeStruct):
+            raise TypeError('storage="ref" needs numbers, but the value is only a shape. Convert it once it has them.')
+        # An empty value still has a flag.
+        flags = jnp.zeros_like(raw, jnp.uint8) if raw.size else jnp.zeros((), jnp.uint8)
+        leaves = (jax.new_ref(raw), jax.new_ref(flags))
+        self.with_mask(leaves, rules, mask)
+        self.with_frozen(leaves, rules, rules.frozen)
+        return leaves, rules.replace(frozen=False)
+
+    def with_raw(self, leaves: Leaves, rules: Rules, raw: Any) -> Leaves:
+        # An assignment is state, as running statistics are: no derivative flows through it.
+        leaves[0][...] = jax.lax.stop_gradient(raw)
+        return leaves
+
+    def with_frozen(self, leaves: Leaves, rules: Rules, frozen: bool) -> tuple[Leaves, Rules]:
+        flags = leaves[1]
+        flags[...] = flags[...] | _FROZEN if frozen else flags[...] & ~_FROZEN
+        return leaves, rules
+
+    def with_mask(self, leaves: Leaves, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+        value, flags = leaves
+        bits: Any = np.uint8(0)
+        if mask is not None:
+            mask = as_booleans(mask, value.shape) if rules.dynamic_mask else StaticMask.of(mask, value.shape).pattern
+            bits = jnp.where(mask if value.size else True, _HAS_MASK, _HAS_MASK | _MASKED_OUT)
+        flags[...] = flags[...] & _FROZEN | bits
+        return leaves, rules
+
+    def fork(self, leaves: Leaves) -> Leaves:
+        return leaves[0], jax.new_ref(leaves[1][...])
+
+    def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
+        return leaves
+
+    unflatten = guard
+
+    def flatten(self, leaves: Leaves) -> Leaves:
+        # JAX rejects a Ref before any rule of ours could run, in words that do not mention Trainer.
+        if _compat.tree_caller() == "derivative":
+            raise TypeError(
+                'jax.grad cannot differentiate with respect to a Param with storage="ref". Train it with '
+                'hp.Trainer(tx, params).step(loss), or differentiate hp.wrap(params, storage="array").'
+            )
+        return leaves
+
+    def frozen(self, leaves: Leaves, rules: Rules) -> Any:
+        return _any(leaves[1], _FROZEN)
+
+    def mask(self, leaves: Leaves, rules: Rules) -> Any | None:
+        if not rules.dynamic_mask and _any(leaves[1], _HAS_MASK) is False:
+            return None
+        return _none_of(leaves, _MASKED_OUT)
+
+    def trainable(self, leaves: Leaves, rules: Rules, *, strict: bool = True) -> Any:
+        return _none_of(leaves, _MASKED_OUT | _FROZEN)
+
+    def unpack(self, leaves: Leaves, rules: Rules) -> Any:
+        return _contents(leaves[0])
+
+    def raw(self, leaves: Leaves, rules: Rules) -> Any:
+        raw = _contents(leaves[0])
+        return hold(raw, self.trainable(leaves, rules)) if isinstance(raw, _compat.Tracer) else raw
+
+
+def _contents(leaf: Any) -> Any:
+    # `jax.tree.map` may have put something else in the place of the Ref.
+    return leaf[...] if _compat.is_ref(leaf) else leaf
+
+
+def _any(flags: Any, bit: np.uint8) -> Any:
+    """A Python bool, unless a function is being traced."""
+    found = jnp.any(_contents(flags) & bit)
+    return found if isinstance(found, _compat.Tracer) else bool(found)
+
+
+def _none_of(leaves: Leaves, bits: np.uint8) -> Any:
+    return jnp.broadcast_to(_contents(leaves[1]) & bits == 0, leaves[0].shape)

@@ -1,0 +1,145 @@
+"""Constraints: `.value` is a function of the unconstrained `.raw`, for `Param(..., constraint=)`.
+
+A constraint acts on each entry alone, so holding an entry of `.raw` holds the same entry of `.value`.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._builtin import Builtin, as_number
+from ._compat import Tracer
+
+__all__ = ["Constraint", "custom", "interval", "positive"]
+
+
+class Constraint(abc.ABC):
+    """An entry-wise bijection. Instances must be hashable; equal ones share compiled programs."""
+
+    @abc.abstractmethod
+    def forward(self, raw: jax.Array) -> jax.Array:
+        """From `.raw` to `.value`."""
+
+    @abc.abstractmethod
+    def inverse(self, value: jax.Array) -> jax.Array:
+        """From `.value` to `.raw`. It is not finite for a value outside the constraint."""
+
+    def to_raw(self, value: jax.Array) -> jax.Array:
+        """`inverse`, checked. A traced value cannot be checked, and becomes NaN or infinite if it is outside."""
+        if isinstance(self, Builtin) and jnp.iscomplexobj(value):
+            raise TypeError(f"the constraint {self!r} needs real numbers, but the value is {value.dtype}.")
+        raw = jnp.asarray(self.inverse(value))
+        back = jnp.asarray(self.forward(raw))
+        for result in (raw, back):
+            if (result.shape, result.dtype) != (value.shape, value.dtype):
+                raise ValueError(
+                    f"the constraint {self!r} turned {jax.typeof(value)} into {jax.typeof(result)}. "
+                    "Both of its functions must act on each entry alone and keep the dtype."
+                )
+        if not isinstance(back, Tracer):
+            valid = jnp.isfinite(raw) & self._round_trips(value, back)
+            if not valid.all():
+                raise ValueError(
+                    f"the value {value[~valid].ravel()[0]} is outside the constraint {self!r}, or on its edge. "
+                    "Start strictly inside it."
+                )
+        return raw
+
+    def _round_trips(self, value: jax.Array, back: jax.Array) -> Any:
+        # An inverse such as sqrt(abs(x)) is finite outside the range too.
+        tolerance = math.sqrt(jnp.finfo(value.dtype).eps)
+        return isinstance(self, Builtin) or jnp.isclose(back, value, rtol=tolerance, atol=tolerance)
+
+
+def _softplus_inverse(y: jax.Array) -> jax.Array:
+    return y + jnp.log(-jnp.expm1(-y))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Positive(Builtin, Constraint, name="positive"):
+    def forward(self, raw: jax.Array) -> jax.Array:
+        return jax.nn.softplus(raw)
+
+    def inverse(self, value: jax.Array) -> jax.Array:
+        return _softplus_inverse(value)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Interval(Builtin, Constraint, name="interval"):
+    lo: float
+    hi: float
+
+    def __post_init__(self) -> None:
+        if not self.lo < self.hi:
+            raise ValueError(f"interval needs lo < hi, but got lo={self.lo} and hi={self.hi}.")
+        if math.isinf(self.lo) and math.isinf(self.hi):
+            raise ValueError("interval(-inf, inf) constrains nothing. Pass constraint=None.")
+
+    def forward(self, raw: jax.Array) -> jax.Array:
+        if math.isinf(self.hi):
+            return self.lo + jax.nn.softplus(raw)
+        if math.isinf(self.lo):
+            return self.hi - jax.nn.softplus(-raw)
+        # Measuring from the nearer end keeps precision there, and keeps rounding from crossing it.
+        width = self.hi - self.lo
+        return jnp.where(raw < 0, self.lo + width * jax.nn.sigmoid(raw), self.hi - width * jax.nn.sigmoid(-raw))
+
+    def inverse(self, value: jax.Array) -> jax.Array:
+        if math.isinf(self.hi):
+            return _softplus_inverse(value - self.lo)
+        if math.isinf(self.lo):
+            return -_softplus_inverse(self.hi - value)
+        return jnp.log(value - self.lo) - jnp.log(self.hi - value)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Custom(Constraint):
+    to_value: Callable[[jax.Array], jax.Array]
+    from_value: Callable[[jax.Array], jax.Array]
+
+    def forward(self, raw: jax.Array) -> jax.Array:
+        return self.to_value(raw)
+
+    def inverse(self, value: jax.Array) -> jax.Array:
+        return self.from_value(value)
+
+    def __repr__(self) -> str:
+        return f"custom({', '.join(getattr(f, '__name__', repr(f)) for f in (self.to_value, self.from_value))})"
+
+
+def positive() -> Constraint:
+    """Keep the value above zero: `value = softplus(raw)`.
+
+    >>> print(hp.Param(jnp.log(2.0), constraint=hp.constraints.positive()).replace(raw=30.0).value)
+    30.0
+    """
+    return _Positive()
+
+
+def interval(lo: float, hi: float) -> Constraint:
+    """Keep the value between `lo` and `hi` with a sigmoid, or with a softplus if one of them is infinite.
+
+    >>> print(hp.Param(2.0, constraint=hp.constraints.interval(1, 3)).raw)
+    0.0
+    """
+    return _Interval(as_number(lo, "lo"), as_number(hi, "hi"))
+
+
+def custom(forward: Callable[[jax.Array], jax.Array], inverse: Callable[[jax.Array], jax.Array]) -> Constraint:
+    """Your own constraint: `value = forward(raw)` and `raw = inverse(value)`, on each entry alone.
+
+    >>> print(hp.Param(1.0, constraint=hp.constraints.custom(jnp.exp, jnp.log)).raw)
+    0.0
+    """
+    if not (callable(forward) and callable(inverse)):
+        raise TypeError(
+            f"custom needs two functions, as in custom(jnp.exp, jnp.log), but got {forward!r}, {inverse!r}."
+        )
+    return _Custom(forward, inverse)

@@ -1,0 +1,49 @@
+"""A function and what it closes over, taken apart so that the latter can be differentiated.
+
+The function is traced once, and every constant of its jaxpr becomes an input: parameters, state, integers and keys.
+Swapping Python objects while the function runs would not do, as jitted helpers inside it are not run again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from . import _compat
+
+
+class Closure:
+    """`fn` made pure, for arguments with the structure and types of `args`.
+
+    Attributes:
+        captured: what `fn` closes over: arrays, tracers, hijax values and Refs.
+        written: the positions in `captured` of the Refs that `fn` assigns to.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
+        def flat(*args: Any) -> list[Any]:  # a new function each time, so JAX cannot serve a stale trace
+            leaves, self._out_treedef = jax.tree.flatten(fn(*args))
+            return leaves
+
+        traced = jax.make_jaxpr(flat)(*args)
+        self.captured: list[Any] = list(traced.consts)
+        self._jaxpr, self.written = _compat.open_closure(traced)
+
+    def read(self) -> list[Any]:
+        """`captured`, with each Ref's present contents in its place."""
+        return [x[...] if _compat.is_ref(x) else x for x in self.captured]
+
+    def __call__(self, values: Sequence[Any], *args: Any) -> tuple[Any, dict[int, Any]]:
+        """Run on `values` in the place of `captured`. Returns the result, and the new contents of `written`."""
+        results = _compat.run_jaxpr(self._jaxpr, [*values, *jax.tree.leaves(args)])
+        count = self._out_treedef.num_leaves
+        refs = [position for position, x in enumerate(self.captured) if _compat.is_ref(x)]
+        writes = {at: x for at, x in zip(refs, results[count:], strict=True) if at in self.written}
+        return self._out_treedef.unflatten(results[:count]), writes
+
+    def commit(self, writes: dict[int, Any]) -> None:
+        """Carry out the assignments that a call returned."""
+        for position, contents in writes.items():
+            self.captured[position][...] = jax.lax.stop_gradient(contents)

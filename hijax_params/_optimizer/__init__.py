@@ -1,0 +1,6 @@
+"""Promise 2: under `optimizer`, a held entry never moves and has no influence."""
+
+from .state import Layout, OptimizerState, Seat
+from .wrapper import Optimizer, optimizer
+
+__all__ = ["Layout", "Optimizer", "OptimizerState", "Seat", "optimizer"]

@@ -1,0 +1,195 @@
+"""The state of `optimizer`, and how it follows a change of rules.
+
+The state remembers the *layout* that it was made for. Parameters that were released in the same step form a
+*cohort*, which has clocks of its own, so that their bias correction starts afresh.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from .._masks import Shape
+from .._rules import Rules
+from .._storage import storage_for
+from . import anatomy
+from .view import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """One parameter that has state."""
+
+    path: str
+    rules: Rules  # its storage and its mask, and none of its other options
+    value_shape: Shape
+    shape: Shape  # of the array that the transformation sees
+    cohort: int = 0
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    seats: tuple[Seat, ...]
+
+    def __repr__(self) -> str:
+        return f"Layout({len(self.seats)} parameters)"
+
+
+class OptimizerState(NamedTuple):
+    inner: optax.OptState  # the state of the wrapped transformation, with the clocks of cohort 0
+    clocks: tuple[tuple[jax.Array, ...], ...]  # of cohorts 1, 2, ...
+    was_trainable: dict[str, jax.Array]  # the last dynamic masks, only if `anatomy.remembers_start`
+    layout: Layout
+
+
+def _seats(view: View) -> dict[int, Seat]:
+    """By position among the sites. All are in cohort 0."""
+    seats = {}
+    for i, (site, array) in enumerate(zip(view.sites.all, view.arrays, strict=True)):
+        if array is not None:
+            rules = view.rules(i)
+            rules = Rules.of(rules.storage, mask=rules.mask, dynamic_mask=rules.dynamic_mask)
+            seats[i] = Seat(site.path, rules, np.shape(site.leaf), array.shape)
+    return seats
+
+
+def cohorts(state: OptimizerState, view: View) -> list[int]:
+    """The cohort of each site of a view that `state` fits."""
+    seats = iter(state.layout.seats)
+    return [0 if array is None else next(seats).cohort for array in view.arrays]
+
+
+def dynamic_masks(view: View) -> dict[int, Any]:
+    return {i: mask for i, mask in enumerate(view.trainable) if mask is not None and view.rules(i).dynamic_mask}
+
+
+def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
+    params, masks = view.params(), dynamic_masks(view)
+    # optax states may hold the very arrays of the params, which could then not both be donated.
+    given = set(map(id, jax.tree.leaves(params)))
+    inner = jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in given else leaf, tx.init(params))
+    if not (masks and anatomy.remembers_start(tx.init, params)):
+        masks = {}
+    was_trainable = {view.sites.all[i].path: mask for i, mask in masks.items()}
+    return OptimizerState(inner, (), was_trainable, Layout(tuple(_seats(view).values())))
+
+
+def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View) -> OptimizerState:
+    """`state`, fitted to the static rules of `view`."""
+    old_seats = {seat.path: seat for seat in state.layout.seats}
+    seats = _seats(view)
+    if list(seats.values()) == [dataclasses.replace(seat, cohort=0) for seat in state.layout.seats]:
+        return state
+    fresh = initial(tx, view)
+    # The earlier seat of each parameter that stays, by its position now.
+    stay = {i: old_seats[s.path] for i, s in seats.items() if s.path in old_seats}
+    stay = {i: old for i, old in stay.items() if old.value_shape == seats[i].value_shape}
+    inner = _carried_over(tx, state, fresh, view, seats, stay)
+
+    clocks = [anatomy.read_clocks(state.inner), *state.clocks, anatomy.read_clocks(fresh.inner)]
+    cohort = {i: stay[i].cohort if i in stay else len(clocks) - 1 for i in seats} if clocks[0] else {}
+    living = sorted(set(cohort.values())) or [0]
+    return OptimizerState(
+        anatomy.with_clocks(inner, clocks[living[0]]),
+        tuple(tuple(clocks[index]) for index in living[1:]),
+        {path: state.was_trainable.get(path, mask) for path, mask in fresh.was_trainable.items()},
+        Layout(tuple(dataclasses.replace(seat, cohort=living.index(cohort.get(i, 0))) for i, seat in seats.items())),
+    )
+
+
+def _carried_over(
+    tx: optax.GradientTransformation,
+    state: OptimizerState,
+    fresh: OptimizerState,
+    view: View,
+    seats: dict[int, Seat],
+    stay: dict[int, Seat],
+) -> optax.OptState:
+    """The fresh inner state, with everything in it that the old one still knows."""
+    old_leaves = dict(jax.tree.leaves_with_path(state.inner))
+    leaves, treedef = jax.tree.flatten_with_path(fresh.inner)
+
+    def moved(old: Any, new: Any, i: int) -> Any:
+        return _moved(old, new, stay[i], seats[i], state.was_trainable.get(seats[i].path)) if i in stay else new
+
+    result = []
+    for (keys, new), owner in zip(leaves, anatomy.owners(fresh.inner, view.treedef), strict=True):
+        old = old_leaves.get(keys)
+        if old is None:
+            result.append(new)
+        elif owner is not None and (np.ndim(new) or view.treedef.num_nodes > 1):
+            result.append(moved(old, new, owner))
+        elif _is_flattened(tx, view, keys, new):
+            before = dict(zip((seat.path for seat in state.layout.seats), _split(old, state.layout), strict=True))
+            parts = zip(seats.items(), _split(new, fresh.layout), strict=True)
+            vectors = [moved(before.get(seat.path), part, i).ravel() for (i, seat), part in parts]
+            result.append(jnp.concatenate([new[:0], *vectors]))
+        elif np.shape(old) == np.shape(new):
+            result.append(old)
+        else:
+            raise ValueError(
+                f"the optimizer state at {jax.tree_util.keystr(keys)} would go from shape {np.shape(old)} to "
+                f"{np.shape(new)} with this change of rules, and it is not known which parameter its entries belong "
+                "to. Start again with state = tx.init(params)."
+            )
+    return treedef.unflatten(result)
+
+
+def _moved(old: Any, fresh: Any, before: Seat, after: Seat, was_trainable: Any | None) -> Any:
+    """One owned leaf. Entries keep their state if they trained before and train now; the others start afresh."""
+    if before.rules is after.rules:
+        return old
+    if not (anatomy.is_entrywise(old, before.shape) and anatomy.is_entrywise(fresh, after.shape)):
+        return old if old.shape == fresh.shape else fresh
+    if old.ndim > len(before.shape):
+        return jax.vmap(lambda old, fresh: _moved(old, fresh, before, after, was_trainable))(old, fresh)
+    kept: Any = True if was_trainable is None else was_trainable
+    for seat in (before, after):
+        kept = kept if seat.rules.mask is None else kept & seat.rules.mask.pattern
+    source, target = storage_for(before.rules), storage_for(after.rules)
+    dense = jnp.where(kept, source.from_trained(old, before.rules), target.from_trained(fresh, after.rules))
+    return target.to_trained(dense, after.rules)
+
+
+def _is_flattened(tx: optax.GradientTransformation, view: View, keys: Any, leaf: Any) -> bool:
+    """Whether a leaf has one number for each entry of all parameters, as under `optax.flatten`."""
+    params = view.params()
+    if np.shape(leaf) != (sum(array.size for array in jax.tree.leaves(params)),):
+        return False
+    doubled = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), params)
+    other = dict(jax.tree.leaves_with_path(jax.eval_shape(tx.init, doubled))).get(keys)
+    return other is not None and other.shape == (2 * leaf.size,)
+
+
+def _split(vector: Any, layout: Layout) -> list[Any]:
+    ends = np.cumsum([0, *(math.prod(seat.shape) for seat in layout.seats)])
+    return [vector[a:b].reshape(seat.shape) for a, b, seat in zip(ends, ends[1:], layout.seats, strict=False)]
+
+
+def with_dynamic_masks(tx: optax.GradientTransformation, state: OptimizerState, view: View) -> OptimizerState:
+    """Restart the state of entries that a dynamic mask holds, or has just released.
+
+    Momentum that a pruned entry kept would reach its neighbours through LAMB's norms or Muon's orthogonalization.
+    """
+    masks = dynamic_masks(view)
+    if not masks:
+        return state
+    paths = {i: view.sites.all[i].path for i in masks}
+    kept = {i: mask & state.was_trainable[paths[i]] if state.was_trainable else mask for i, mask in masks.items()}
+    leaves, treedef = jax.tree.flatten(state.inner)
+    parts = zip(leaves, jax.tree.leaves(tx.init(view.params())), anatomy.owners(state.inner, view.treedef), strict=True)
+    leaves = [
+        jnp.where(kept[i], old, jnp.asarray(fresh, old.dtype))
+        if i in kept and anatomy.is_entrywise(old, view.arrays[i].shape)
+        else old
+        for old, fresh, i in parts
+    ]
+    was_trainable = {paths[i]: mask for i, mask in masks.items()} if state.was_trainable else {}
+    return state._replace(inner=treedef.unflatten(leaves), was_trainable=was_trainable)

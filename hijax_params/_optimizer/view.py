@@ -1,0 +1,157 @@
+"""The view: what the inner transformation sees of a tree, and the way back.
+
+It has the user's own structure, with plain arrays for parameters, zeros at held entries, and an empty node for frozen
+leaves and for all that is not a parameter. The node is optax's own `MaskedNode`, as not all of optax accepts None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .. import _paths
+from .._hold import select
+from .._param import Param, from_leaves
+from .._rules import Rules
+from .._sites import Site, Sites, Tree, is_site, open_node
+from .._storage import storage_for
+
+
+class View:
+    """Lists here run over all sites, with None at those that do not train."""
+
+    def __init__(self, params: Tree) -> None:
+        # Lookahead keeps two copies of the parameters, and its gradients have the structure of one.
+        self._slow = View(params.slow) if isinstance(params, optax.LookaheadParams) else None
+        self.sites = Sites(params if self._slow is None else params.fast)
+        self.treedef = self.sites.treedef
+        _refuse_shared(self.sites)
+        self.arrays: list[Any] = [None] * len(self.sites.all)
+        self.trainable: list[Any] = [None] * len(self.sites.all)
+        for i, site in enumerate(self.sites.all):
+            if isinstance(site.leaf, Param):
+                with _paths.at(site.path):
+                    self.arrays[i], self.trainable[i] = _trained(site.leaf)
+            elif site.is_parameter:
+                self.arrays[i] = site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw
+
+    def rules(self, i: int) -> Rules:
+        leaf = self.sites.all[i].leaf
+        return leaf._rules if isinstance(leaf, Param) else Rules.of()
+
+    def _tree(self, arrays: Sequence[Any]) -> Tree:
+        pairs = zip(arrays, self.trainable, strict=True)
+        return self.treedef.unflatten([optax.MaskedNode() if x is None else select(mask, x) for x, mask in pairs])
+
+    def params(self) -> Tree:
+        fast = self._tree(self.arrays)
+        return fast if self._slow is None else optax.LookaheadParams(fast, self._slow.params())
+
+    def nodes_of(self, grads: Tree) -> list[Any]:
+        try:
+            return self.treedef.flatten_up_to(grads)
+        except ValueError as error:
+            theirs, ours = ({site.path for site in sites.all} for sites in (Sites(grads), self.sites))
+            raise ValueError(
+                "the gradients do not have the structure of the params"
+                + (f": only one of them has {sorted(ours ^ theirs)[:5]}" if ours != theirs else "")
+                + ". Differentiate with respect to the tree that you pass to update."
+            ) from error
+
+    def grads(self, grads: Tree) -> Tree:
+        """The view of a gradient. Its own rules may be older than those of the params, which decide."""
+        arrays = []
+        for i, (node, array) in enumerate(zip(self.nodes_of(grads), self.arrays, strict=True)):
+            grad = open_node(node)
+            if array is None or grad is None:
+                arrays.append(None if array is None else jnp.zeros_like(array))
+            elif isinstance(grad, Param) and _same_layout(grad._rules, self.rules(i)):
+                arrays.append(grad._storage.trained(grad._leaves, grad._rules))
+            else:
+                dense = grad.raw if isinstance(grad, Param) else jnp.asarray(grad)
+                arrays.append(storage_for(self.rules(i)).to_trained(dense, self.rules(i)))
+        return self._tree(arrays)
+
+    def is_like_params(self, tree: Any) -> bool:
+        return jax.tree.structure(tree, is_leaf=is_site) == self.treedef
+
+    def updates(self, inner: Tree, grads: Tree) -> Tree:
+        """Updates with the structure and the rules of the params, which add nothing to a held entry."""
+        if self._slow is not None and isinstance(inner, optax.LookaheadParams):
+            return optax.LookaheadParams(self.updates(inner.fast, grads), self._slow.updates(inner.slow, grads))
+        nodes: list[Any] = []
+        parts = zip(
+            self.sites.all, self.treedef.flatten_up_to(inner), self.nodes_of(grads), self.trainable, strict=True
+        )
+        for site, update, grad, trainable in parts:
+            if grad is None and not is_site(site.node):  # Equinox's filtered gradients
+                nodes.append(None)
+            elif not site.is_parameter:
+                nodes.append(jax.tree.map(_no_change, site.node))
+            else:
+                update = None if isinstance(update, optax.MaskedNode | None) else select(trainable, update, _NO_CHANGE)
+                nodes.append(_refilled(site, update, _no_change))
+        return self.treedef.unflatten(nodes)
+
+    def whole(self, inner: Tree) -> Tree:
+        """The params, with the trainable entries taken from a view: what a line search evaluates the loss on."""
+        nodes: list[Any] = []
+        parts = zip(self.sites.all, self.treedef.flatten_up_to(inner), self.arrays, self.trainable, strict=True)
+        for site, new, old, trainable in parts:
+            if old is None:
+                nodes.append(site.node)
+            else:
+                nodes.append(_refilled(site, new if trainable is None else jnp.where(trainable, new, old), lambda x: x))
+        return self.treedef.unflatten(nodes)
+
+
+_NO_CHANGE = -0.0  # adding it keeps every number, and adding 0.0 would flip the sign of -0.0
+
+
+def _no_change(leaf: Any) -> Any:
+    if isinstance(leaf, int):
+        return 0
+    if not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return None
+    return jnp.full_like(jnp.asarray(leaf), _NO_CHANGE)
+
+
+def _refilled(site: Site, trained: Any | None, other: Callable[[Any], Any]) -> Any:
+    """The site's node with `trained` as the leaf that trains, and `other` applied to the remaining leaves."""
+    if not isinstance(site.leaf, Param):
+        return site.close(trained)
+    first, *rest = site.leaf._leaves
+    return site.close(from_leaves(site.leaf._rules, (other(first) if trained is None else trained, *map(other, rest))))
+
+
+def _same_layout(a: Rules, b: Rules) -> bool:
+    return a.storage == b.storage and a.mask is b.mask
+
+
+def _trained(param: Param) -> tuple[Any, Any]:
+    storage, leaves, rules = param._storage, param._leaves, param._rules
+    if storage.in_place:
+        raise TypeError(
+            'hp.optimizer returns updates, but a Param with storage="ref" is updated in place. '
+            'Use hp.Trainer(tx, params), or hp.wrap(params, storage="array").'
+        )
+    if rules.frozen:
+        return None, None
+    trainable = storage.trainable(leaves, rules)
+    return storage.trained(leaves, rules), None if storage.trains_whole_leaf else trainable
+
+
+def _refuse_shared(sites: Sites) -> None:
+    first: dict[int, Site] = {}
+    for site in sites.parameters:
+        other = first.setdefault(site.identity, site)
+        if other is not site:
+            raise ValueError(
+                f"one Param stands at both {other.path!r} and {site.path!r}. JAX would treat them as two, and they "
+                'would train apart. Keep it in one place and read it twice, or use storage="ref" with hp.Trainer. '
+                "If they are meant to be two, use p.copy()."
+            )

@@ -1,0 +1,82 @@
+"""The trainable entries of a tree as one vector, for solvers that know nothing of trees."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import _compat, _paths
+from ._param import Param
+from ._sites import Site, Sites, Tree
+
+
+class Unravel:
+    """Call it on a vector to get the tree with those numbers in its trainable entries."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._sites = Sites(tree)
+        self._params: dict[Site, Param] = {}
+        self._positions: dict[Site, np.ndarray] = {}
+        for site in self._sites.distinct():
+            with _paths.at(site.path):
+                param = site.param.replace(storage="array") if site.param._storage.in_place else site.param.copy()
+                self._params[site], self._positions[site] = param, _trainable_positions(param)
+        self._ends = np.cumsum([0, *map(len, self._positions.values())])
+
+    @functools.cached_property
+    def entries(self) -> list[tuple[str, tuple[int, ...]]]:
+        """For each position of the vector, the path of its parameter and its index in that parameter."""
+        return [
+            (site.path, tuple(map(int, np.unravel_index(position, self._params[site].shape))))
+            for site, positions in self._positions.items()
+            for position in positions
+        ]
+
+    def _vector(self) -> jax.Array:
+        parts = [jnp.ravel(self._params[site].raw)[where] for site, where in self._positions.items() if where.size]
+        return jnp.concatenate(parts) if parts else jnp.zeros(0)
+
+    def __call__(self, vector: Any) -> Tree:
+        vector = jnp.asarray(vector)
+        if vector.shape != (self._ends[-1],):
+            raise ValueError(
+                f"the vector has shape {vector.shape}, but the tree has {self._ends[-1]} trainable entries. "
+                "After changing a flag or a mask, call hp.ravel again."
+            )
+        parts = dict(zip(self._params, jnp.split(vector, self._ends[1:-1]), strict=False))
+
+        def filled(site: Site) -> Any:
+            param, part = self._params[site], parts[site]
+            part = (part if jnp.issubdtype(param.dtype, jnp.complexfloating) else part.real).astype(param.dtype)
+            raw = jnp.ravel(param.raw).at[self._positions[site]].set(part, unique_indices=True).reshape(param.shape)
+            return param.replace(raw=raw) if isinstance(site.leaf, Param) else raw
+
+        return self._sites.map(filled, self._params)
+
+
+def _trainable_positions(param: Param) -> np.ndarray:
+    trainable = param.trainable
+    if isinstance(trainable, _compat.Tracer):
+        raise TypeError(
+            "the mask is traced, so the length of the vector is not known. Call hp.ravel outside the traced "
+            "function, or use a static mask."
+        )
+    return np.flatnonzero(trainable)
+
+
+def ravel(tree: Tree) -> tuple[jax.Array, Unravel]:
+    """Return the trainable entries of `tree` as a vector, in tree order, and the function that puts one back.
+
+    The entries are `.raw`, so a solver needs no bounds for constrained Params. `unravel.entries` names them. Ref
+    Params come back with array storage, so that the result can be differentiated.
+
+    >>> vector, unravel = hp.ravel({"w": hp.Param(jnp.array([1.0, 2.0]), mask=[False, True])})
+    >>> print(vector, unravel(vector * 5)["w"].value, unravel.entries)
+    [2.] [ 1. 10.] [('w', (1,))]
+    """
+    unravel = Unravel(tree)
+    return unravel._vector(), unravel

@@ -1,0 +1,134 @@
+"""`Trainer`: one optimizer step in place, on ref Params that the loss reaches by closure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from . import _paths
+from ._closure import Closure
+from ._optimizer import OptimizerState, optimizer
+from ._optimizer.own_clocks import with_own_clocks
+from ._optimizer.wrapper import Optimizer, as_transformation
+from ._param import Param, from_leaves
+from ._sites import Site, Sites, Tree
+
+
+class Trainer:
+    """Trains ref Params in place, and keeps its optimizer state in Refs too.
+
+    So a method that calls `step` can be given to `jax.jit` as it is, and an object can use the parameters of another
+    in its loss while it trains only its own. Held entries never move. Flags and masks may change at any time.
+
+    >>> w = hp.Param(1.0, storage="ref")
+    >>> trainer = hp.Trainer(optax.sgd(0.25), {"w": w})
+    >>> train = jax.jit(lambda x: trainer.step(lambda x: (w - x) ** 2, x))
+    >>> print(train(3.0), w.value)
+    4.0 2.0
+    """
+
+    def __init__(self, tx: optax.GradientTransformation, params: Tree) -> None:
+        if isinstance(tx, Optimizer):
+            raise TypeError("Trainer applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
+        self.params = params
+        self._sites = Sites(params)
+        self._own = self._sites.distinct()
+        _check(self._sites)
+        self._tx = optimizer(with_own_clocks(as_transformation(tx)))
+        self._state = jax.tree.map(lambda x: jax.new_ref(jnp.asarray(x)), self._tx.init(self._tree(self._snapshot({}))))
+
+    @property
+    def state(self) -> OptimizerState:
+        """A copy of the optimizer state, as plain arrays. Assign one to restore it."""
+        return jax.tree.map(lambda ref: ref[...], self._state)
+
+    @state.setter
+    def state(self, state: OptimizerState) -> None:
+        ours, theirs = (
+            {_paths.path_of(keys): jnp.shape(leaf) for keys, leaf in jax.tree.leaves_with_path(tree)}
+            for tree in (self._state, state)
+        )
+        if ours != theirs:
+            differing = sorted({path for path, _ in ours.items() ^ theirs.items()})
+            raise ValueError(
+                f"the state does not fit this Trainer: it differs at {differing[:5]}. Assign the `.state` of a "
+                "Trainer with the same transformation and the same shapes of parameters."
+            )
+        for ref, leaf in zip(jax.tree.leaves(self._state), jax.tree.leaves(state), strict=True):
+            ref[...] = jnp.asarray(leaf, ref.dtype)
+
+    def step(self, loss: Callable[..., Any], *args: Any, has_aux: bool = False) -> Any:
+        """Differentiate `loss(*args)` with respect to this Trainer's params, update them, and return the loss.
+
+        With `has_aux`, `loss` returns `(loss, aux)` and so does this. `loss` is traced, as under `jax.jit`, so if
+        it raises, nothing has changed. Line searches get their `value`, `grad` and `value_fn`.
+        """
+        closure = Closure(lambda: loss(*args) if has_aux else (loss(*args), None))
+        positions = {id(captured): position for position, captured in enumerate(closure.captured)}
+        if not any(site.identity in positions for site in self._own):
+            raise ValueError(
+                "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
+                'Params by closure. Note that hp.wrap(tree, storage="ref") returns new ones.'
+            )
+        values = closure.read()
+
+        def run(raws: list[Any]) -> tuple[Any, Any]:
+            given = {site.identity: raw for site, raw in zip(self._own, raws, strict=True)}
+            result, writes = closure(
+                [given.get(id(x), value) for x, value in zip(closure.captured, values, strict=True)]
+            )
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("with has_aux=True the loss must return a pair (loss, aux).")
+            return result[0], (result[1], writes)
+
+        (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)([site.leaf.raw for site in self._own])
+
+        # The loss may have assigned to a value or a flag. The step starts from there.
+        snapshot = self._snapshot({id(closure.captured[position]): x for position, x in writes.items()})
+        params, grad = self._tree(snapshot), self._tree(grads)
+        updates, state = self._tx.update(
+            grad,
+            self.state,
+            params,
+            resting=jnp.stack([~jnp.any(param.mask) for param in snapshot]),
+            value=value,
+            grad=grad,
+            value_fn=lambda params: run([site.leaf.raw for site in Sites(params).parameters])[0],
+        )
+        closure.commit(writes)
+        for site, new in zip(self._own, Sites(optax.apply_updates(params, updates)).parameters, strict=True):
+            site.leaf.raw = new.leaf.raw
+        self.state = state
+        return (value, aux) if has_aux else value
+
+    def _snapshot(self, assigned: dict[int, Any]) -> list[Param]:
+        """The params with array storage, and with the flag and the mask together as a dynamic mask."""
+        now = (from_leaves(s.leaf._rules, [assigned.get(id(x), x) for x in s.leaf._leaves]) for s in self._own)
+        return [Param(param.raw, mask=param.trainable, dynamic_mask=True) for param in now]
+
+    def _tree(self, leaves: list[Any]) -> Tree:
+        """The user's structure, with None at each further place of a shared Param."""
+        by_site = dict(zip(self._own, leaves, strict=True))
+        return self._sites.treedef.unflatten([by_site.get(site) for site in self._sites.all])
+
+
+def _check(sites: Sites) -> None:
+    if not sites.parameters:
+        raise ValueError("Trainer got no parameters. Pass a Param or a pytree of them, such as a list or a dict.")
+    first: dict[int, Site] = {}
+    for site in sites.parameters:
+        if not (isinstance(site.leaf, Param) and site.leaf._storage.in_place):
+            raise TypeError(
+                f"Trainer updates in place, but the parameter at {site.path!r} is not backed by a Ref. "
+                'Use params = hp.wrap(params, storage="ref"), and read those in the loss.'
+            )
+        other = first.setdefault(site.identity, site)
+        if any(a is not b for a, b in zip(other.leaf._leaves, site.leaf._leaves, strict=True)):
+            raise ValueError(
+                f"the Params at {other.path!r} and {site.path!r} share one value, but each has its own flag and "
+                "mask. Put the same Param in both places."
+            )

@@ -1,0 +1,37 @@
+"""Settings for all tests: eight CPU devices, quick compilation, and seeded Hypothesis profiles."""
+
+import os
+from importlib.metadata import version
+
+# Most of the suite's time goes to compiling tiny programs, which LLVM need not optimize.
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_backend_optimization_level=0",
+        "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+).strip()
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, **_COMMON)
+hypothesis.settings.register_profile("long", max_examples=500, derandomize=False, print_blob=True, **_COMMON)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(params=[lambda f: f, jax.jit], ids=["eager", "jit"])
+def run(request):
+    """Runs a function as it is, and under jit."""
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,250 @@
+"""Ref storage and `Trainer`: assignment and training in place, never with a stale program."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import F, T, close, equal, make
+
+import hijax_params as hp
+
+
+def ref(value, **options):
+    return make(value, "ref", **options)
+
+
+class Inner:
+    def __init__(self):
+        self.a = ref(1.0)
+        self.trainer = hp.Trainer(optax.sgd(0.1), self.a)
+
+    def train(self):
+        return self.trainer.step(lambda: self.a**2 / 2)
+
+
+class Outer:
+    def __init__(self):
+        self.inner, self.b = Inner(), ref(0.0)
+        self.trainer = hp.Trainer(optax.sgd(0.1), [self.b])
+
+    def train(self):
+        self.inner.train()
+        return self.trainer.step(lambda: (self.b - self.inner.a) ** 2 / 2)
+
+
+def test_nested_modules_train_only_their_own(run):
+    outer = Outer()
+    close(run(outer.train)(), 0.405)
+    close([outer.inner.a.value, outer.b.value], [0.9, 0.09])
+
+
+def test_training_inside_scan():
+    outer = Outer()
+    jax.lax.scan(lambda *_: (None, outer.train()), None, length=2)
+    close([outer.inner.a.value, outer.b.value], [0.81, 0.162])
+
+
+def test_an_inner_step_inside_the_outer_loss_runs_once(run):
+    outer = Outer()
+    run(lambda: outer.trainer.step(lambda: 0 * outer.inner.train() + (outer.b - outer.inner.a) ** 2 / 2))()
+    close([outer.inner.a.value, outer.b.value], [0.9, 0.09])
+
+
+def test_assignments_persist_under_jit_scan_and_cond():
+    p = ref([0.0, 0.0])
+
+    def bump():
+        p.value = p.value + 1
+
+    jax.jit(bump)()
+    jax.lax.scan(lambda *_: (bump(), None), None, length=3)
+    for flag in (T, F):
+        jax.lax.cond(flag, bump, lambda: None)
+    jax.jit(lambda p, x: p.__setitem__(0, x))(p, 9.0)
+    equal(p.value, [9, 5])
+
+
+def test_flags_and_masks_take_effect_at_the_next_call():
+    p, traces = ref([1.0, 1.0], frozen=True), []
+    trainer = hp.Trainer(optax.sgd(0.1, momentum=0.9), {"p": p})
+    train = jax.jit(lambda: traces.append(1) or trainer.step(lambda: p.sum()))
+    for frozen, mask, expected in [
+        (T, None, [1, 1]),
+        (F, None, [0.9, 0.9]),
+        (F, [T, F], [0.71, 0.9]),
+        (T, [T, F], [0.71, 0.9]),
+        (F, None, [0.61, 0.8]),  # both start again without momentum
+    ]:
+        p.frozen, p.mask = frozen, mask
+        train()
+        close(p.value, expected)
+        assert p.frozen is frozen
+        assert (p.mask is None) == (mask is None)
+    assert len(traces) == 1
+
+
+def test_a_dynamic_mask_is_assigned_under_jit():
+    p = ref([1.0, 1.0], dynamic_mask=True)
+    trainer = hp.Trainer(optax.adamw(0.1, weight_decay=0.1), p)
+
+    @jax.jit
+    def train(mask):
+        p.mask = mask
+        trainer.step(lambda: p.sum())
+
+    train(jnp.array([F, T]))
+    close(p.value, [1, 0.89])
+    equal(p.mask, [F, T])
+
+
+def test_each_release_starts_as_a_new_adam_would(run):
+    params = [ref([1.0, 2.0], frozen=True) for _ in range(3)]
+    trainer = hp.Trainer(optax.amsgrad(0.1), params)
+    train = run(lambda: trainer.step(lambda: sum(jnp.sum(p**3) for p in params)))
+    for p in params:
+        p.frozen = False
+        train(), train()
+    tx, x = optax.amsgrad(0.1), jnp.array([1.0, 2.0])
+    state = tx.init(x)
+    for p in reversed(params):
+        for _ in range(2):
+            updates, state = tx.update(3 * x**2, state)
+            x = x + updates
+        close(p.value, x, 1e-4)
+
+
+def test_held_entries_have_no_influence():
+    free, frozen = ref([1.0, 100.0], mask=[T, F]), ref(5.0, frozen=True)
+    hp.Trainer(optax.chain(optax.clip_by_global_norm(1), optax.lamb(0.1)), [free, frozen]).step(
+        lambda: free.sum() + 1000 * frozen
+    )
+    close(free.value, [0.9, 100])
+    assert frozen.value == 5
+
+
+def test_one_param_in_two_places_is_one_parameter(run):
+    w = ref(2.0)
+    params = {"a": w, "b": w}
+    trainer = hp.Trainer(optax.sgd(0.1), params)
+    run(lambda: trainer.step(lambda: 3 * params["a"] + 5 * params["b"]))()
+    close(w.value, 1.2)
+    assert hp.summary(params).total == 1
+
+
+def test_wrap_keeps_a_shared_param_shared():
+    w = hp.Param(2.0)
+    params = hp.wrap({"a": w, "b": w}, storage="ref")
+    assert params["a"] is params["b"]
+
+
+def test_freeze_gives_a_new_flag_on_the_same_numbers():
+    params = {"a": ref(1.0), "b": ref(1.0)}
+    hp.Trainer(optax.sgd(0.1), hp.freeze(params, "a")).step(lambda: params["a"] + params["b"])
+    close([params["a"].value, params["b"].value], [1, 0.9])
+    assert not params["a"].frozen
+
+
+def test_a_helper_that_was_jitted_earlier_is_differentiated():
+    w = ref(2.0)
+    helper = jax.jit(lambda x: w * x)
+    assert helper(3.0) == 6
+    hp.Trainer(optax.sgd(0.1), w).step(helper, 3.0)
+    close([w.value, helper(1.0)], [1.7, 1.7])
+
+
+def test_a_frozen_param_can_hold_running_statistics(run):
+    w, mean = ref(2.0), ref(0.0, frozen=True)
+    trainer = hp.Trainer(optax.adamw(0.1, weight_decay=0.1), [w, mean])
+
+    def loss(x):
+        mean.value = 0.5 * mean + 0.5 * w * x
+        return w * x + mean, {"mean": mean.value}
+
+    value, aux = run(lambda x: trainer.step(loss, x, has_aux=True))(3.0)
+    close([value, aux["mean"], mean.value, w.value], [9, 3, 3, 1.88])
+
+
+def test_state_is_read_and_restored():
+    w = ref(1.0)
+    trainer = hp.Trainer(optax.adam(0.1), w)
+    train = jax.jit(lambda: trainer.step(lambda: w**4))
+    train()
+    state, value = trainer.state, w.value
+    train(), train()
+    uninterrupted = w.value
+    trainer.state, w.value = state, value
+    train(), train()
+    assert w.value == uninterrupted
+    with pytest.raises(ValueError, match="does not fit this Trainer"):
+        trainer.state = hp.Trainer(optax.adam(0.1), ref([1.0, 2.0])).state
+
+
+def test_line_searches_get_their_arguments():
+    w = ref([0.0, 0.0, 0.0], mask=[T, T, F])
+    trainer = hp.Trainer(optax.lbfgs(), w)
+    train = jax.jit(lambda: trainer.step(lambda: jnp.sum(jnp.array([1, 10, 1]) * (w - 3) ** 2)))
+    for _ in range(8):
+        train()
+    close(w.value, [3, 3, 0], 1e-3)
+
+
+def test_an_exception_in_the_loss_changes_nothing(run):
+    w, count = ref(1.0), ref(0.0, frozen=True)
+    trainer = hp.Trainer(optax.sgd(0.1), w)
+
+    def loss():
+        count.value = count + w
+        raise KeyError("bad batch")
+
+    with pytest.raises(KeyError, match="bad batch"):
+        run(lambda: trainer.step(loss))()
+    assert (float(w), float(count)) == (1, 0)
+    with jax.checking_leaks():
+        trainer.step(lambda: w * 1)
+    close(w.value, 0.9)
+
+
+def test_a_derivative_may_read_a_ref_param():
+    w = ref(2.0)
+    assert jax.grad(lambda x, w: w * x)(1.0, w) == 2
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.value_and_grad, jax.jacrev, jax.jacfwd, jax.hessian])
+def test_differentiating_a_ref_param_names_the_trainer(derivative, run):
+    with pytest.raises(TypeError, match=r"hp\.Trainer"):
+        run(derivative(lambda params: params["w"] ** 2))({"w": ref(1.0)})
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda f: jax.vmap(lambda x: f(x[0]))])
+def test_a_traced_value_cannot_enter_a_captured_array_param(transform):
+    p = hp.Param(1.0)
+
+    def f(x):
+        p.value = x
+        return x
+
+    with pytest.raises(TypeError, match='storage="ref"'):
+        transform(f)(2.0 if transform in (jax.jit, jax.grad) else np.ones((1, 1)))
+    assert p.value == 1
+
+
+def test_a_traced_value_cannot_enter_a_param_of_an_outer_trace():
+    def f(p):
+        jax.lax.scan(lambda _, x: (p.__setitem__(..., x), None), None, jnp.ones(2))
+
+    with pytest.raises(TypeError, match='storage="ref"'):
+        jax.jit(f)(hp.Param(1.0))
+
+
+def test_misuse_names_the_fix():
+    with pytest.raises(TypeError, match="at 'b' is not backed by a Ref"):
+        hp.Trainer(optax.sgd(0.1), {"a": ref(1.0), "b": hp.Param(1.0)})
+    w = hp.Param(1.0)
+    with pytest.raises(ValueError, match="reads none of this Trainer's params"):
+        hp.Trainer(optax.sgd(0.1), hp.wrap(w, storage="ref")).step(lambda: w * 2)
+    w = ref(1.0)
+    with pytest.raises(TypeError, match="must return a pair"):
+        hp.Trainer(optax.sgd(0.1), w).step(lambda: w * 2, has_aux=True)
+    with pytest.raises(ValueError, match="share one value"):
+        hp.Trainer(optax.sgd(0.1), [w, hp.freeze(w)])

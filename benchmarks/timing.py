@@ -1,0 +1,33 @@
+"""Timing for all benchmarks. Contenders take turns in one process, so a ratio of two survives a noisy machine."""
+
+import statistics
+import time
+
+import jax
+
+
+def interleaved(contenders, *, rounds=15, calls=1):
+    """The median seconds for one call of each function in the dict `contenders`, after a warm-up call.
+
+    In each round every contender makes `calls` calls, and the clock stops when the last result is ready.
+    """
+    samples = {name: [] for name in contenders}
+    for function in contenders.values():
+        jax.block_until_ready(function())
+    order = list(contenders)
+    for turn in range(rounds):
+        first = turn % len(order)  # nobody always runs after the same neighbour
+        for name in order[first:] + order[:first]:
+            start = time.perf_counter()
+            for _ in range(calls):
+                result = contenders[name]()
+            jax.block_until_ready(result)
+            samples[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def print_table(header, rows):
+    """Print a Markdown table."""
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |")
+    print(flush=True)

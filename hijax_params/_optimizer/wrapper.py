@@ -43,8 +43,8 @@ def optimizer(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimizer:
     >>> params = {"w": hp.Param(jnp.ones(2), mask=[False, True])}
     >>> tx = hp.optimizer(optax.adamw(0.1, weight_decay=0.1))
     >>> updates, state = tx.update({"w": jnp.ones(2)}, tx.init(params), params)
-    >>> print(optax.apply_updates(params, updates)["w"].value.round(3))
-    [1.   0.89]
+    >>> print([f"{x:.2f}" for x in optax.apply_updates(params, updates)["w"]])
+    ['1.00', '0.89']
     """
     if isinstance(tx, Optimizer):
         return tx

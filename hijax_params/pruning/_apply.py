@@ -1,0 +1,127 @@
+"""Changing a tree: pruning it, and rewinding it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _paths
+from .._compat import Tracer
+from .._masks import as_booleans
+from .._options import to_raw
+from .._param import Param, from_leaves
+from .._sites import Site, Sites, Tree
+from .._storage import takes_dynamic_masks
+from ._entries import Entries, array_for, by_path, raw_zero
+from ._select import Masks
+
+
+def changed(sites: Sites, chosen: Iterable[Site], change: Callable[[Site], tuple[Any, Any]]) -> Tree:
+    """The tree with `raw, mask = change(site)` at the chosen sites. A mask of None leaves it as it is.
+
+    Ref Params change in place, and only once every change is known to be valid.
+    """
+    writes = []
+
+    def new(site: Site) -> Any:
+        param, (raw, mask) = site.param, change(site)
+        if param._storage.in_place:
+            writes.append((param, raw, mask))
+            return param
+        if mask is None:
+            return param.replace(raw=raw) if isinstance(site.leaf, Param) else raw
+        dynamic = takes_dynamic_masks(param.storage)
+        if isinstance(mask, Tracer) and not dynamic:
+            raise TypeError(
+                f"storage={param.storage!r} has a static mask, but the new mask is traced. Prune outside jit, "
+                'or use hp.wrap(tree, storage="array") while the masks change.'
+            )
+        return param.replace(raw=raw, mask=mask, dynamic_mask=dynamic)
+
+    tree = sites.map(new, chosen)
+    for param, raw, mask in writes:
+        param.raw = raw
+        if mask is not None:  # its mask is in a Ref whatever its options say, so it can take a traced one
+            from_leaves(param._rules.replace(dynamic_mask=True), param._leaves).mask = mask
+    return tree
+
+
+def _both(first: Any, second: Any, param: Param) -> Any:
+    """Known masks stay known inside jit, for the storages that need that."""
+    if takes_dynamic_masks(param.storage) or isinstance(first, Tracer) or isinstance(second, Tracer):
+        return first & second
+    return np.asarray(first) & np.asarray(second)
+
+
+def apply(tree: Tree, masks: Tree) -> Tree:
+    """Return `tree` with every entry that is False in `masks` set to zero and held. Nothing is released.
+
+    `masks` is `{path: mask}`, or is nested like `tree`. The pruned parameters become Params with dynamic masks, so
+    pruning again does not recompile. Hijax and compact storage get static masks. A ref Param is changed in place.
+    A False prunes a frozen or held entry too: the criteria never ask for that, so it is taken as meant.
+
+    >>> hp.pruning.apply({"w": jnp.array([1.0, 2.0])}, {"w": [False, True]})
+    {'w': Param([0., 2.], dtype=float32, mask=1/2, dynamic_mask=True)}
+    """
+    sites = Sites(tree)
+    given = by_path(masks, sites, "masks")
+    chosen = [site for site in sites.parameters if site.path in given]
+    kept: dict[int, Any] = {}
+    for site in chosen:
+        with _paths.at(site.path):
+            mask = as_booleans(given[site.path], site.param.shape)
+        kept[site.identity] = _both(kept[site.identity], mask, site.param) if site.identity in kept else mask
+
+    def pruned(site: Site) -> tuple[Any, Any]:
+        param, mask = site.param, kept[site.identity]
+        old = param.mask
+        return jnp.where(mask, param.raw, raw_zero(param)), mask if old is None else _both(old, mask, param)
+
+    return changed(sites, chosen, pruned)
+
+
+def masks_of(tree: Tree) -> Masks:
+    """The pruning that `tree` has, as `{path: mask}` for each masked Param, to `apply` to another tree.
+
+    Unlike `.mask`, these are True at entries that are held at a nonzero value, which `apply` must not zero.
+
+    >>> print(hp.pruning.masks_of({"w": hp.Param(jnp.array([0.0, 5.0, 0.0]), mask=[0, 0, 1])})["w"])
+    [False  True  True]
+    """
+    masks = {}
+    for site in Sites(tree).parameters:
+        with _paths.at(site.path):
+            if isinstance(site.leaf, Param) and site.leaf.mask is not None:
+                masks[site.path] = ~Entries.of(site.leaf).pruned
+    return masks
+
+
+def rewind(tree: Tree, initial: Tree) -> Tree:
+    """Return `tree` with the values of `initial`, except that its pruned entries stay zero. All its rules stay.
+
+    A ref Param is changed in place, so `initial` must be a copy, such as `hp.unwrap(tree)` from before training.
+    Start the optimizer afresh as well.
+
+    >>> trained = hp.pruning.apply({"w": jnp.array([5.0, 6.0])}, {"w": [False, True]})
+    >>> print(hp.pruning.rewind(trained, {"w": jnp.array([1.0, 2.0])})["w"].value)
+    [0. 2.]
+    """
+    sites = Sites(tree)
+    starts = by_path(initial, sites, "initial values")
+
+    def rewound(site: Site) -> tuple[Any, None]:
+        param, start = site.param, starts.get(site.path)
+        if isinstance(start, Param) and param._storage.in_place and start._leaves[0] is param._leaves[0]:
+            raise ValueError("the initial tree shares its Ref with this one. Keep hp.unwrap(tree) before training.")
+        is_raw = isinstance(start, Param) and start.constraint == param.constraint
+        given = {site.path: start.value} if isinstance(start, Param) and not is_raw else starts
+        array = jax.lax.convert_element_type(array_for(site, given, "initial values"), param.dtype)
+        return jnp.where(
+            Entries.of(param).pruned, param.raw, array if is_raw else to_raw(array, param.constraint)
+        ), None
+
+    return changed(sites, sites.parameters, rewound)

@@ -1,0 +1,144 @@
+"""Criteria: each gives a score to every entry, and returns masks that drop the lowest."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._sites import Site, Tree, Where
+from ._entries import array_for, by_path
+from ._gradients import at_paths, of_values
+from ._patterns import Pattern
+from ._select import Masks, Selection, Sparsity
+
+
+def magnitude(
+    tree: Tree,
+    sparsity: Sparsity = None,
+    *,
+    where: Where = None,
+    scope: str = "layer",
+    pattern: Pattern | None = None,
+) -> Masks:
+    """Masks that drop the entries nearest to zero, as `{path: mask}` with False at each entry to prune.
+
+    Pruned entries stay pruned and count towards `sparsity`. Frozen parameters get no mask, and entries that are held
+    at a nonzero value are never dropped. Of equal scores the earlier go first. Nothing changes until `apply`.
+
+    Args:
+        sparsity: the share of all entries to be pruned, from 0 to 1, or `{glob: share}`. It may be traced.
+        where: which parameters to prune. The default is all of them, biases included.
+        scope: "layer" brings each parameter to `sparsity`, and "global" ranks them together.
+        pattern: `n_of_m(n, m)`, `rows()` or `channels()`. The default is unstructured.
+
+    >>> print(hp.pruning.magnitude({"w": jnp.array([3.0, -1.0, 2.0, -4.0])}, 0.5)["w"])
+    [ True False False  True]
+    """
+    return Selection(tree, sparsity, where, scope, pattern).masks(lambda site, value: jnp.abs(value))
+
+
+def random(
+    tree: Tree,
+    sparsity: Sparsity = None,
+    *,
+    key: jax.Array,
+    where: Where = None,
+    scope: str = "layer",
+    pattern: Pattern | None = None,
+) -> Masks:
+    """As `magnitude`, with entries dropped at random. The draw for a parameter depends on `key` and its path.
+
+    >>> print(hp.pruning.random({"w": jnp.ones(10)}, 0.3, key=jax.random.key(0))["w"].sum())
+    7
+    """
+    selection = Selection(tree, sparsity, where, scope, pattern)
+
+    def score(site: Site, value: jax.Array) -> jax.Array:
+        own_key = jax.random.fold_in(key, jnp.uint32(zlib.crc32(site.path.encode())))
+        return jax.random.uniform(own_key, selection.pattern.unit_shape(value.shape), jnp.float32)
+
+    return selection.masks(score)
+
+
+def by_scores(
+    tree: Tree,
+    sparsity: Sparsity = None,
+    *,
+    scores: Tree,
+    where: Where = None,
+    scope: str = "layer",
+    pattern: Pattern | None = None,
+) -> Masks:
+    """As `magnitude`, with your own scores: the lowest are dropped, so negative ones go first.
+
+    `scores` is `{path: array}`, or is nested like `tree`. Each selected parameter needs real numbers in its shape.
+
+    >>> print(hp.pruning.by_scores({"w": jnp.ones(3)}, 1 / 3, scores={"w": jnp.array([0, -5, 2])})["w"])
+    [ True False  True]
+    """
+    selection = Selection(tree, sparsity, where, scope, pattern)
+    given = by_path(scores, selection.sites, "scores")
+
+    def score(site: Site, value: jax.Array) -> jax.Array:
+        array = array_for(site, given, "scores")
+        if jnp.iscomplexobj(array):
+            raise TypeError("the scores are complex, which have no order. Pass their abs().")
+        return array
+
+    return selection.masks(score)
+
+
+def snip(
+    tree: Tree,
+    sparsity: Sparsity = None,
+    *,
+    loss: Callable[[Tree], Any],
+    where: Where = None,
+    scope: str = "layer",
+    pattern: Pattern | None = None,
+) -> Masks:
+    """As `magnitude`, by SNIP's score `|w * g|`, where `g` is the gradient of `loss(tree)`.
+
+    >>> loss = lambda tree: tree["w"] @ jnp.array([5.0, 1.0])
+    >>> print(hp.pruning.snip({"w": jnp.array([1.0, 2.0])}, 0.5, loss=loss)["w"])
+    [ True False]
+    """
+    selection = Selection(tree, sparsity, where, scope, pattern)
+    function, values = of_values(loss, selection.sites)
+    slopes = at_paths(jax.grad(function)(values), selection.sites)
+    return selection.masks(lambda site, value: jnp.abs(_along(value, slopes[site.path])))
+
+
+def grasp(
+    tree: Tree,
+    sparsity: Sparsity = None,
+    *,
+    loss: Callable[[Tree], Any],
+    where: Where = None,
+    scope: str = "layer",
+    pattern: Pattern | None = None,
+) -> Masks:
+    """As `magnitude`, by GraSP's score `w * Hg`: drop the entries whose removal costs the gradient's norm the least.
+
+    The gradient `g` and the Hessian `H` of `loss(tree)` are over all that trains, so held entries add nothing to them.
+
+    >>> loss = lambda tree: tree["w"] ** 2 @ jnp.array([3.0, 1.0])
+    >>> print(hp.pruning.grasp({"w": jnp.array([1.0, 2.0])}, 0.5, loss=loss)["w"])
+    [ True False]
+    """
+    selection = Selection(tree, sparsity, where, scope, pattern)
+    function, values = of_values(loss, selection.sites)
+    # Reverse over reverse, because a loss with a `custom_vjp` has no forward mode.
+    gradient, backward = jax.vjp(jax.grad(function), values)
+    slopes = at_paths(backward(jax.tree.map(jnp.conj, gradient))[0], selection.sites)
+    return selection.masks(lambda site, value: _along(value, slopes[site.path]))
+
+
+def _along(value: jax.Array, slope: jax.Array) -> jax.Array:
+    """The derivative with respect to a real factor on each entry. A half-precision product could underflow."""
+    wide = value.dtype if value.dtype.itemsize >= 4 else jnp.float32
+    return jnp.real(value.astype(wide) * slope.astype(wide))

@@ -1,0 +1,89 @@
+"""A parameter as pruning sees it. Each entry is *pruned*, *protected* (held, and not pruned), or free to go."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .. import _paths
+from .._param import Param
+from .._sites import Site, Sites, Tree, Where, is_site, open_node
+
+
+class Entries(NamedTuple):
+    value: Any
+    mask: Any
+    frozen: Any  # traced for a ref Param under jit
+
+    @classmethod
+    def of(cls, param: Param) -> Entries:
+        mask = param.mask
+        return cls(jax.lax.stop_gradient(param.value), True if mask is None else mask, param.frozen)
+
+    @property
+    def pruned(self) -> jax.Array:
+        return jnp.logical_not(self.mask) & (self.value == 0)
+
+    @property
+    def protected(self) -> jax.Array:
+        return (jnp.logical_not(self.mask) | self.frozen) & ~self.pruned
+
+
+def prunable(sites: Sites, where: Where) -> list[Site]:
+    """The parameters that `where` selects, each once, without the frozen ones."""
+    selected = sites.distinct(sites.select(where))
+    chosen = [site for site in selected if not (isinstance(site.leaf, Param) and site.leaf.frozen is True)]
+    if not chosen:
+        paths = [site.path for site in selected]
+        raise ValueError(
+            f"there is nothing to prune: {paths[:5]} are frozen. To prune them all the same, rank hp.unfreeze(tree) "
+            "and apply those masks to the tree."
+            if paths
+            else f"there is nothing to prune. {_paths.nearest('', paths)}"
+        )
+    return chosen
+
+
+def raw_zero(param: Param) -> Any:
+    """The raw number whose value is exactly zero."""
+    if param.constraint is None:
+        return 0
+    with jax.ensure_compile_time_eval():
+        raw = param.constraint.inverse(jnp.zeros((), param.dtype))
+        if jnp.isfinite(raw) and param.constraint.forward(raw) == 0:
+            return raw
+    raise ValueError(
+        f"the constraint {param.constraint!r} cannot give exactly zero, so this parameter cannot be pruned. "
+        "Leave it out with where=."
+    )
+
+
+def by_path(arrays: Tree, sites: Sites, name: str) -> dict[str, Any]:
+    """`arrays` as `{path: array}`. They may also come as a tree that is nested like that of `sites`."""
+    paths = {site.path: site.is_parameter for site in sites.all}
+    found = {}
+
+    def is_array(keys: Any, node: Any) -> bool:  # a mask may be nested lists
+        return is_site(node) or (isinstance(node, list | tuple) and _paths.path_of(keys) in paths)
+
+    for keys, node in jax.tree.leaves_with_path(arrays, is_leaf=is_array, is_leaf_takes_path=True):
+        path = _paths.path_of(keys)
+        if path not in paths:
+            near = _paths.nearest(path, [site.path for site in sites.parameters])
+            raise ValueError(f"the {name} have the path {path!r}, which is not in the tree. {near}")
+        if paths[path]:  # integers and the like are left alone
+            found[path] = open_node(node)
+    return found
+
+
+def array_for(site: Site, arrays: dict[str, Any], name: str) -> jax.Array:
+    """The one of `by_path`'s arrays that belongs to `site`. A gradient is read by its `.raw`."""
+    if site.path not in arrays:
+        raise ValueError(f"the {name} have nothing for this parameter. Add it, or leave it out with where=.")
+    array = arrays[site.path]
+    array = jnp.asarray(array.raw if isinstance(array, Param) else array)
+    if array.shape != site.param.shape:
+        raise ValueError(f"the {name} have shape {array.shape}, but the parameter has shape {site.param.shape}.")
+    return array

@@ -1,0 +1,70 @@
+"""Derivatives of a loss with respect to the values of a tree, whatever their storage.
+
+Hooks and constraints are left out: a score is about what happens to the loss when a value goes to zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import _compat, _paths
+from .._hold import hold
+from .._param import Param
+from .._sites import Site, Sites, Tree
+from ._entries import Entries
+
+Values = dict[int, jax.Array]  # by position among the distinct parameters
+
+
+def of_values(loss: Callable[[Tree], Any], sites: Sites, *, dense: bool = False) -> tuple[Callable[..., Any], Values]:
+    """`loss` as a function of the values that are not frozen, and those values. `dense` releases pruned entries."""
+    distinct, entries = sites.distinct(), []
+    for site in distinct:
+        with _paths.at(site.path):
+            entries.append(Entries.of(site.param))
+    position = {site.identity: i for i, site in enumerate(distinct)}
+
+    def function(values: Values) -> Any:
+        def stand_in(site: Site) -> Any:
+            each = entries[position[site.identity]]
+            value = values.get(position[site.identity], each.value)
+            if not isinstance(site.leaf, Param):
+                return value
+            return Param(hold(value, ~(each.protected | (each.pruned & (each.frozen | (not dense))))))
+
+        result = loss(sites.map(stand_in, distinct))
+        if not _compat.is_differentiated(result):
+            raise ValueError(
+                "the loss does not depend on its argument, so every score would be zero. "
+                "It must read the parameters from the tree that it is given, and not by closure."
+            )
+        return result
+
+    return function, {i: jnp.asarray(each.value) for i, each in enumerate(entries) if each.frozen is not True}
+
+
+def at_paths(values: Values, sites: Sites) -> dict[str, jax.Array]:
+    """Shared parameters appear at each of their paths."""
+    position = {site.identity: i for i, site in enumerate(sites.distinct())}
+    return {
+        site.path: values[position[site.identity]] for site in sites.parameters if position[site.identity] in values
+    }
+
+
+def dense_gradient(loss: Callable[[Tree], Any], tree: Tree) -> dict[str, jax.Array]:
+    """The gradient of `loss(tree)` as if no entry were pruned, as `{path: array}`: what `regrow` needs.
+
+    It is with respect to `.value`, and no hook is applied. Frozen parameters are left out, and entries that are held
+    at a nonzero value get zero.
+
+    >>> tree = hp.pruning.apply({"w": jnp.ones(2)}, {"w": [True, False]})
+    >>> print(hp.pruning.dense_gradient(lambda tree: tree["w"] @ jnp.array([2.0, 3.0]), tree)["w"])
+    [2. 3.]
+    """
+    sites = Sites(tree)
+    function, values = of_values(loss, sites, dense=True)
+    return at_paths(jax.grad(function)(values), sites)

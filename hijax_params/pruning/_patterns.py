@@ -1,0 +1,126 @@
+"""Patterns: which sets of entries may be dropped.
+
+A *unit* is what is ranked and dropped as one: an entry, or a whole row or channel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._masks import Shape
+from ._ranking import protecting, ranks_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Unstructured: any entry may go. The other patterns override what they do differently."""
+
+    @property
+    def full_sparsity(self) -> float | None:
+        """The sparsity at which the pattern is complete, if it has one."""
+        return None
+
+    def unit_shape(self, shape: Shape) -> Shape:
+        """The shape of the units, which broadcasts to `shape`. Raises if the pattern does not fit."""
+        return shape
+
+    def ranks(self, scores: Any, pruned: Any, protected: Any) -> jax.Array:
+        """One rank for each unit, from three arrays with the value's shape."""
+        return ranks_of(scores, pruned, protected)
+
+
+def _axis_in(shape: Shape, axis: int) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"the pattern needs axis {axis}, but the shape is {shape}. Leave this one out with where=.")
+    return axis % len(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _NOfM(Pattern):
+    n: int
+    m: int
+    axis: int
+
+    @property
+    def full_sparsity(self) -> float:
+        return 1 - self.n / self.m
+
+    def unit_shape(self, shape: Shape) -> Shape:
+        if shape[_axis_in(shape, self.axis)] % self.m:
+            raise ValueError(
+                f"{self.n}:{self.m} needs groups of {self.m} along axis {self.axis}, which do not divide the shape "
+                f"{shape}. Choose another axis=, or leave this one out with where=."
+            )
+        return shape
+
+    def ranks(self, scores: Any, pruned: Any, protected: Any) -> jax.Array:
+        """The best `n` of each group are protected, so that any sparsity is on the way to the full pattern."""
+        ranks = jnp.moveaxis(ranks_of(scores, pruned, protected), self.axis, -1)
+        groups = ranks.reshape(*ranks.shape[:-1], ranks.shape[-1] // self.m, self.m)
+        better = sum(
+            jnp.where(jnp.arange(self.m) < i, groups[..., i : i + 1] >= groups, groups[..., i : i + 1] > groups)
+            for i in range(self.m)
+        )
+        return jnp.moveaxis(protecting(groups, better < self.n).reshape(ranks.shape), -1, self.axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slices(Pattern):
+    axis: int
+
+    def unit_shape(self, shape: Shape) -> Shape:
+        kept = _axis_in(shape, self.axis)
+        return tuple(size if axis == kept else 1 for axis, size in enumerate(shape))
+
+    def ranks(self, scores: Any, pruned: Any, protected: Any) -> jax.Array:
+        others = tuple(axis for axis in range(scores.ndim) if axis != self.axis % scores.ndim)
+        return ranks_of(
+            jnp.mean(jnp.where(pruned, 0, scores), others, keepdims=True),
+            jnp.all(pruned, others, keepdims=True),
+            jnp.any(protected, others, keepdims=True),
+        )
+
+
+def n_of_m(n: int, m: int, *, axis: int = -1) -> Pattern:
+    """The N:M pattern: keep `n` of every `m` neighbours along `axis`.
+
+    Sparse tensor cores want the groups along the input axis, which is -2 for a Flax or Haiku kernel. With no
+    sparsity the pattern is complete. A lower one drops a part of the same entries, for gradual pruning.
+
+    >>> w = {"w": jnp.array([1.0, 2.0, 3.0, 4.0, 8.0, 7.0, 6.0, 5.0])}
+    >>> print(hp.pruning.magnitude(w, pattern=hp.pruning.n_of_m(2, 4))["w"].astype(int))
+    [0 0 1 1 1 1 0 0]
+    """
+    n, m, axis = map(operator.index, (n, m, axis))
+    if not 0 < n <= m:
+        raise ValueError(f"n_of_m keeps n of every m entries, so it needs 0 < n <= m, but got n={n} and m={m}.")
+    return _NOfM(n, m, axis)
+
+
+def channels(axis: int = -1) -> Pattern:
+    """Drop whole slices along `axis`, by their mean score. The default is the outputs of a Flax or Haiku kernel.
+
+    The sparsity is then a share of the slices. A slice with an entry that is held at a nonzero value is kept.
+
+    >>> w = {"w": jnp.array([[1.0, 5.0], [4.0, 1.0]])}
+    >>> print(hp.pruning.magnitude(w, 0.5, pattern=hp.pruning.channels())["w"].astype(int))
+    [[0 1]
+     [0 1]]
+    """
+    return _Slices(operator.index(axis))
+
+
+def rows() -> Pattern:
+    """Drop whole rows, by their mean score. This is `channels(axis=0)`.
+
+    >>> w = {"w": jnp.array([[1.0, 5.0], [4.0, 1.0]])}
+    >>> print(hp.pruning.magnitude(w, 0.5, pattern=hp.pruning.rows())["w"].astype(int))
+    [[1 1]
+     [0 0]]
+    """
+    return channels(0)

@@ -1,0 +1,190 @@
+"""Assertions that a user's loss and training step keep the two promises. A failure names the path and the entry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._param import Param
+from .._sites import Site, Sites, Tree
+
+_Scalar = Callable[[list[Any]], Any]  # a function of all the parameters' arrays
+
+
+def _where(path: str, flags: np.ndarray) -> tuple[str, tuple[int, ...]]:
+    index = tuple(map(int, np.argwhere(flags)[0]))
+    return f"{repr(path) if path else 'the Param'}, entry {list(index)}", index
+
+
+def assert_held_derivatives_zero(
+    loss: Callable[..., Any], params: Tree, *args: Any, order: int = 2, unwrapped: bool = False, seed: int = 0
+) -> None:
+    """Assert that `loss(params, *args)` has zero derivatives, up to `order`, for the entries that `params` holds.
+
+    Each order is taken along a random direction, in reverse mode and, unless a `custom_vjp` forbids it, in forward
+    mode. Pass `unwrapped=True` if your training code differentiates plain arrays and the loss applies the rules
+    itself: `loss` then gets arrays, and `params` only says what should be held.
+
+    >>> from hijax_params.testing import assert_held_derivatives_zero
+    >>> params = hp.freeze({"w": jnp.ones(2)})
+    >>> assert_held_derivatives_zero(lambda p: jnp.sum(p["w"] ** 3), params, order=3)
+    >>> assert_held_derivatives_zero(lambda p: jnp.sum(p["w"] ** 3), params, unwrapped=True)
+    Traceback (most recent call last):
+    AssertionError: 'w', entry [0] is held, but a derivative of order 1 in reverse mode is 3.0.
+    """
+    if order < 1:
+        raise ValueError(f"order must be at least 1, but it is {order}.")
+    sites = Sites(params)
+    own = sites.distinct()
+    held = _held_entries(own)
+    arrays = [site.param.value if unwrapped else site.param.raw for site in own]
+    # A Ref cannot be differentiated, so it gives way to an array.
+    templates = {s: s.param.replace(storage="array") if s.param._storage.in_place else s.param for s in own}
+    rng = np.random.default_rng(seed)
+
+    def of_arrays(arrays: list[Any]) -> Any:
+        given = dict(zip(own, arrays, strict=True))
+
+        def leaf(site: Site) -> Any:
+            if unwrapped or not isinstance(site.leaf, Param):
+                return given[site]
+            return templates[site].replace(raw=given[site])
+
+        return loss(sites.map(leaf, own), *args)
+
+    function: _Scalar = of_arrays
+    for n in range(1, order + 1):
+        for site, flags, grad in zip(own, held, jax.jit(jax.grad(function))(arrays), strict=True):
+            wrong = flags & (np.asarray(grad) != 0)
+            if wrong.any():
+                place, index = _where(site.path, wrong)
+                raise AssertionError(
+                    f"{place} is held, but a derivative of order {n} in reverse mode is {grad[index]}."
+                )
+        direction = [_random_like(array, rng) for array in arrays]
+        _assert_forward_mode(function, arrays, direction, own, held, n)
+        function = _along(function, direction)
+
+
+def _held_entries(sites: list[Site]) -> list[np.ndarray]:
+    if not sites:
+        raise ValueError("the tree has no parameters, so there is nothing to check. Pass the tree of Params.")
+    return [~np.asarray(site.param.trainable) for site in sites]
+
+
+def _random_like(array: Any, rng: np.random.Generator) -> np.ndarray:
+    numbers = rng.uniform(0.5, 1.5, (2, *array.shape))
+    return np.asarray(numbers[0] + 1j * numbers[1] if jnp.iscomplexobj(array) else numbers[0]).astype(array.dtype)
+
+
+def _along(function: _Scalar, direction: list[Any]) -> _Scalar:
+    def derivative(arrays: list[Any]) -> Any:
+        pairs = zip(jax.grad(function)(arrays), direction, strict=True)
+        return sum(jnp.sum(grad * step).real.astype(float) for grad, step in pairs)
+
+    return derivative
+
+
+def _assert_forward_mode(
+    function: _Scalar, arrays: list[Any], direction: list[Any], sites: list[Site], held: list[np.ndarray], order: int
+) -> None:
+    jvp = jax.jit(lambda tangents: jax.jvp(function, (arrays,), (tangents,))[1])
+
+    def slope(site: int, positions: np.ndarray) -> Any:
+        tangents = [np.zeros_like(step) for step in direction]
+        tangents[site].flat[positions] = direction[site].flat[positions]
+        return jvp(tangents)
+
+    for site, flags in enumerate(held):
+        suspects = np.flatnonzero(flags)
+        try:
+            if not suspects.size or slope(site, suspects) == 0:
+                continue
+        except TypeError as error:
+            if "custom_vjp" in str(error):
+                return
+            raise
+        while len(suspects) > 1:
+            first, second = np.array_split(suspects, 2)
+            suspects = second if slope(site, first) == 0 else first
+        place, _ = _where(sites[site].path, np.arange(flags.size).reshape(flags.shape) == suspects[0])
+        raise AssertionError(
+            f"{place} is held, but a derivative of order {order} in forward mode is {slope(site, suspects)}."
+        )
+
+
+class _Before(NamedTuple):
+    raw: np.ndarray
+    held: np.ndarray
+
+
+def _snapshot(params: Tree) -> dict[str, _Before]:
+    sites = Sites(params).parameters
+    return {
+        site.path: _Before(np.array(site.param.raw), held)
+        for site, held in zip(sites, _held_entries(sites), strict=True)
+    }
+
+
+def _compare(before: dict[str, _Before], after: Tree) -> None:
+    now = {site.path: site for site in Sites(after).parameters}
+    for path, (old, held) in before.items():
+        if not held.any():
+            continue
+        if path not in now:
+            raise AssertionError(f"{path!r} has held entries, but the result has no such parameter.")
+        new = np.asarray(now[path].param.raw)
+        if (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise AssertionError(f"{path!r} went from {old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}.")
+        moved = held & (new != old) & ~((new != new) & (old != old))  # a NaN that stays has not moved
+        if moved.any():
+            place, index = _where(path, moved)
+            raise AssertionError(
+                f"{place} is held, but it went from {old[index]!s} to {new[index]!s} (held entries that moved in "
+                f"this parameter: {moved.sum()}). Is the optimizer wrapped in hp.optimizer?"
+            )
+        if not isinstance(now[path].leaf, Param):
+            raise AssertionError(f"{path!r} has held entries, but it came back as a bare array, without its rules.")
+
+
+def assert_held_unchanged(before: Tree, after: Tree) -> None:
+    """Assert that each entry that `before` holds has the same value in `after`, and is still in a Param.
+
+    >>> from hijax_params.testing import assert_held_unchanged
+    >>> w = hp.Param(jnp.ones(2), mask=[True, False])
+    >>> assert_held_unchanged(w, w.replace(value=jnp.array([5.0, 1.0])))
+    """
+    _compare(_snapshot(before), after)
+
+
+def assert_step_holds(step: Callable[..., Any], params: Tree, *args: Any) -> Any:
+    """Run `step(params, *args)`, assert that it leaves held entries unchanged, and return its result.
+
+    `step` returns the new params, or a tuple that has them in it. If it returns none, it is taken to work in place,
+    as a `Trainer` or an NNX optimizer does. It may donate its arguments.
+
+    >>> from hijax_params.testing import assert_step_holds
+    >>> assert_step_holds(lambda params: jax.tree.map(lambda x: x / 2, params), hp.freeze({"w": 1.0}))
+    Traceback (most recent call last):
+    AssertionError: 'w', entry [] is held, but it went from 1.0 to 0.5 ...
+    """
+    before = _snapshot(params)
+    result = step(params, *args)
+    for candidate in (result, *(result if isinstance(result, tuple | list) else ())):
+        sites = Sites(candidate).parameters
+        is_loss = [site.path for site in sites] == [""] and not isinstance(sites[0].leaf, Param)
+        if {site.path for site in sites} == before.keys() and not is_loss:
+            _compare(before, candidate)
+            return result
+    _compare(before, params)
+    untouched = (np.array_equal(site.param.raw, before[site.path].raw) for site in Sites(params).parameters)
+    if all(untouched) and not all(entry.held.all() for entry in before.values()):
+        raise AssertionError(
+            "the step neither returned the params nor changed them in place, so nothing was checked. "
+            "Return them, alone or in a tuple."
+        )
+    return result

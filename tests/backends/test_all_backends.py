@@ -1,0 +1,169 @@
+"""The same rules mean the same in linen, NNX and Haiku. The oracle is the framework's gradient on plain arrays.
+
+Each backend has a file `NAME_adapter.py` with a function for each of `MODELS`. It returns `(params, apply)`, where
+`apply(params, x)` maps an `x` of shape (2, 3, 4) to an array. Only the shapes of `params` matter.
+
+    layers: Embed, Conv, BatchNorm (on batch statistics) and LayerNorm under a path that starts with "encoder/", then
+        attention, an LSTM and Dense.
+    lifted: a stack of three Dense layers under the framework's scan, with "stack" in its paths and the layers along
+        axis 0, then an ensemble under its vmap, then a Dense under its remat.
+"""
+
+import functools
+import importlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import F, T, equal
+
+import hijax_params as hp
+from hijax_params._sites import Sites
+
+BACKENDS = ["linen", "nnx", "haiku"]
+MODELS = ["layers", "lifted"]
+X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
+
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def by_path(tree):
+    return {site.path: site.leaf.raw if hp.is_param(site.leaf) else site.leaf for site in Sites(tree).parameters}
+
+
+def with_values(tree, values):
+    sites = Sites(tree)
+    return sites.map(lambda site: values[site.path], sites.parameters)
+
+
+class Model:
+    def __init__(self, backend, name):
+        template, self.apply = getattr(importlib.import_module(f"{backend}_adapter"), name)()
+        rng = np.random.default_rng(1)
+        shapes = {path: leaf.shape for path, leaf in by_path(template).items()}
+        signs = {path: rng.choice([-1, 1], shape) for path, shape in shapes.items()}
+        self.values = {path: (sign * rng.uniform(0.2, 0.9, sign.shape)).astype("f4") for path, sign in signs.items()}
+        # Every other entry, so that a mask varies along each axis of a stack.
+        self.masks = {path: np.indices(shape).sum(axis=0) % 2 == 0 for path, shape in shapes.items()}
+        self.params = with_values(template, self.values)
+        self.plain_grad = jax.jit(lambda values: by_path(jax.grad(self.loss)(with_values(self.params, values))))
+
+    def loss(self, params):
+        return jnp.sum(jnp.sin(self.apply(params, X)))
+
+
+model_of = functools.cache(Model)
+
+
+def assert_close(actual, expected):
+    assert actual.keys() == expected.keys()
+    for path in expected:
+        np.testing.assert_allclose(actual[path], expected[path], rtol=1e-3, atol=2e-5, err_msg=path)
+        equal(np.asarray(actual[path])[expected[path] == 0], 0)
+
+
+# A rule: how it is set, the value that the model then sees, and the gradient as a function of the plain one.
+
+
+def wrapped(**options):
+    return lambda params, path, mask: hp.wrap(params, path, mask=mask, **options)
+
+
+def as_given(value, mask):
+    return value
+
+
+def masked(grad, value, mask):
+    return grad * mask
+
+
+RULES = {
+    "frozen": (lambda params, path, mask: hp.freeze(params, path), as_given, lambda grad, value, mask: 0 * grad),
+    "static": (wrapped(), as_given, masked),
+    "dynamic, hook": (
+        wrapped(dynamic_mask=True, hook=hp.hooks.scale(-3.0)),
+        as_given,
+        lambda grad, value, mask: -3 * grad * mask,
+    ),
+    # value = 2·sigmoid(raw) - 1, whose slope is (1 - value²) / 2
+    "constraint": (
+        wrapped(constraint=hp.constraints.interval(-1.0, 1.0)),
+        as_given,
+        lambda grad, value, mask: grad * mask * (1 - value**2) / 2,
+    ),
+    "pruned": (lambda params, path, mask: hp.pruning.apply(params, {path: mask}), lambda v, mask: v * mask, masked),
+}
+STORAGES = {name: (wrapped(storage=name), as_given, masked) for name in ("hijax", "compact")}
+
+
+def check_gradient(model, rules, turn):
+    """Deal `rules` out to the parameters. Over as many turns as there are rules, each parameter meets each."""
+    rules = list(rules.values())
+    dealt = {path: rules[(i + turn) % len(rules)] for i, path in enumerate(model.values)}
+
+    @jax.jit
+    def gradient(params):
+        for path, (set_rule, _, _) in dealt.items():
+            params = set_rule(params, path, model.masks[path])
+        return by_path(jax.grad(model.loss)(params))
+
+    seen = {path: rule[1](model.values[path], model.masks[path]) for path, rule in dealt.items()}
+    plain = jax.device_get(model.plain_grad(seen))
+    expected = {path: rule[2](plain[path], seen[path], model.masks[path]) for path, rule in dealt.items()}
+    assert sum(np.abs(grad).max() > 1e-4 for grad in expected.values()) >= len(expected) / 2
+    assert_close(gradient(model.params), expected)
+
+
+@pytest.mark.parametrize("turn", range(len(RULES)))
+@pytest.mark.parametrize("name", MODELS)
+def test_each_rule_holds_in_each_layer(backend, name, turn):
+    check_gradient(model_of(backend, name), RULES, turn)
+
+
+@pytest.mark.parametrize("turn", range(len(STORAGES)))
+def test_other_storages_pass_through_scan_vmap_and_remat(backend, turn):
+    check_gradient(model_of(backend, "lifted"), STORAGES, turn)
+
+
+@pytest.mark.parametrize("dynamic_mask", [F, T], ids=["static", "dynamic"])
+def test_the_first_layers_of_a_stack_can_be_frozen(backend, dynamic_mask):
+    model = model_of(backend, "lifted")
+    params, expected = model.params, jax.device_get(model.plain_grad(model.values))
+    stacked = [path for path in model.values if "stack" in path]
+    assert len(stacked) == 2
+    for path in stacked:
+        mask = np.array([F, F, T]).reshape(3, *[1] * (model.values[path].ndim - 1))
+        params = hp.wrap(params, path, mask=mask, dynamic_mask=dynamic_mask)
+        expected[path] = expected[path] * mask
+    assert_close(by_path(jax.jit(jax.grad(model.loss))(params)), expected)
+
+
+def test_one_line_freezes_the_encoder_for_summary_and_the_optimizer(backend):
+    model = model_of(backend, "layers")
+    kernel = max((path for path in model.values if not path.startswith("encoder/")), key=lambda p: model.values[p].size)
+    params = hp.pruning.apply(hp.freeze(model.params, "encoder/*"), {kernel: model.masks[kernel]})
+    values = model.values | {kernel: model.values[kernel] * model.masks[kernel]}
+    trains = {path: np.full(v.shape, not path.startswith("encoder/")) for path, v in values.items()}
+    trains[kernel] = model.masks[kernel]
+
+    summary = hp.summary(params)
+    assert summary.total == sum(value.size for value in values.values())
+    assert 0 < summary.trainable == sum(mask.sum() for mask in trains.values())
+    assert summary.pruned == (~model.masks[kernel]).sum()
+
+    tx = hp.optimizer(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1, momentum=0.9)))
+
+    @jax.jit
+    def step(params):
+        updates, state = tx.update(jax.grad(model.loss)(params), tx.init(params), params)
+        return optax.apply_updates(params, updates), state
+
+    params, state = step(params)
+    after, plain = jax.device_get((by_path(params), model.plain_grad(values)))
+    assert_close(after, {path: v - 0.1 * (plain[path] + 0.5 * v) * trains[path] for path, v in values.items()})
+    for path, value in values.items():
+        equal(after[path][~trains[path]], value[~trains[path]])
+    assert len(jax.tree.leaves(state)) == sum(mask.any() for mask in trains.values())
+    assert hp.summary(params).trainable == summary.trainable

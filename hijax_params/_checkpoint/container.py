@@ -1,0 +1,160 @@
+"""The safetensors container: eight bytes of length, a JSON header, and the tensors' bytes.
+
+It is read and written here, one tensor at a time. The safetensors library needs all tensors on the host at once to
+write, and its NumPy reader lacks the 8-bit floats. The tests check each against the other.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from .. import _paths
+from .tensors import DTYPES, Tensor, new_bytes, to_host
+
+MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library too
+MAX_RANK = 32
+METADATA = "__metadata__"
+
+# fmt: off
+_CODES = {
+    "bool": "BOOL", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
+    "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
+    "float8_e4m3fn": "F8_E4M3", "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0",
+    "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64", "complex64": "C64",
+}
+# fmt: on
+_DTYPE_OF = {code: dtype for dtype, code in _CODES.items()}
+
+
+def stored_as(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """A dtype that safetensors has, and a shape, for the same bytes."""
+    if dtype == "complex128":
+        return "float64", (*shape, 2)
+    return dtype if dtype in _CODES else "uint8", shape
+
+
+def write(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    # The widest dtypes go first, which aligns every tensor for readers that map the file into memory.
+    names = sorted(tensors, key=lambda name: -DTYPES[tensors[name].dtype].itemsize)
+    header: dict[str, Any] = {METADATA: metadata}
+    end = 0
+    for name in names:
+        dtype, shape = stored_as(tensors[name].dtype, tensors[name].shape)
+        start, end = end, end + tensors[name].nbytes
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    if len(encoded) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"the header would take {len(encoded):,} bytes, and the limit is {MAX_HEADER_BYTES:,}. "
+            "Stack small arrays, or save the tree in parts."
+        )
+    file.write(len(encoded).to_bytes(8, "little") + encoded)
+    for name in names:
+        with _paths.at(name):
+            file.write(to_host(tensors[name].fetch()).reshape(-1).view(np.uint8).data)
+
+
+def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Check the header against the file's size. The tensors can be fetched for as long as the file is open."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    prefix = file.read(9)
+    length = int.from_bytes(prefix[:8], "little")
+    if len(prefix) < 9:
+        raise ValueError(f"it has only {size} bytes, so it is truncated or not a safetensors file.")
+    if prefix[8:] != b"{":
+        raise ValueError(
+            f"it is not a safetensors file: it begins with {prefix!r}. Read it with the tool that wrote it."
+        )
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}.")
+    if 8 + length > size:
+        raise _truncated(size, 8 + length)
+    file.seek(8)
+    header = parse_json(file.read(length), "header")
+    metadata = header.pop(METADATA, None)
+    metadata = {} if metadata is None else metadata
+    if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
+        raise damaged("its metadata is not a map of strings")
+
+    tensors, spans = {}, []
+    for name, entry in header.items():
+        dtype, shape, (start, end) = _checked_entry(name, entry)
+        tensors[name] = Tensor(dtype, shape, functools.partial(_fetch, file, 8 + length + start, dtype, shape))
+        if end - start != tensors[name].nbytes:
+            raise damaged(f"{name!r} has {end - start} bytes, but its dtype and shape need {tensors[name].nbytes}")
+        spans.append((start, end, name))
+    position = 0
+    for start, end, name in sorted(spans):
+        if start != position:
+            raise damaged(f"{name!r} does not begin where the tensor before it ends")
+        position = end
+    if 8 + length + position > size:
+        raise _truncated(size, 8 + length + position)
+    if 8 + length + position < size:
+        raise damaged(f"{size - 8 - length - position:,} bytes follow the last tensor")
+    return tensors, metadata
+
+
+def _checked_entry(name: str, entry: Any) -> tuple[str, tuple[int, ...], list[int]]:
+    fields = entry if isinstance(entry, dict) else {}
+    code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
+    if not (isinstance(code, str) and is_shape(shape) and _are_counts(offsets) and len(offsets or ()) == 2):
+        raise damaged(f"{name!r} lacks a valid dtype, shape or data_offsets")
+    if code not in _DTYPE_OF:
+        raise ValueError(f"{name!r} has the dtype {code[:40]!r}, which is not one of {', '.join(_DTYPE_OF)}.")
+    return _DTYPE_OF[code], tuple(entry["shape"]), entry["data_offsets"]
+
+
+def _fetch(file: BinaryIO, offset: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    data = new_bytes(math.prod(shape) * DTYPES[dtype].itemsize)
+    file.seek(offset)
+    if file.readinto(data) != data.size:  # type: ignore[attr-defined]
+        raise ValueError("the file was truncated while it was being read.")
+    if dtype == "bool" and data.max(initial=0) > 1:
+        raise damaged("a boolean is neither 0 nor 1")
+    return data.view(DTYPES[dtype]).reshape(shape)
+
+
+def _are_counts(numbers: Any) -> bool:
+    return isinstance(numbers, list) and all(type(n) is int and 0 <= n < 2**63 for n in numbers)
+
+
+def is_shape(shape: Any) -> bool:
+    # The size of an empty array says nothing of its other axes, which NumPy and XLA multiply all the same.
+    return _are_counts(shape) and len(shape) <= MAX_RANK and math.prod(filter(None, shape)) < 2**56
+
+
+def parse_json(data: bytes | str, what: str) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) != len(pairs):
+            raise ValueError("a name occurs twice")
+        return fields
+
+    try:
+        parsed = json.loads(data if isinstance(data, str) else data.decode(), object_pairs_hook=unique)
+    except RecursionError:
+        raise damaged(f"its {what} is nested too deeply") from None
+    except ValueError as error:
+        raise damaged(f"its {what} is not valid JSON ({error})") from None
+    if not isinstance(parsed, dict):
+        raise damaged(f"its {what} is not a JSON object")
+    return parsed
+
+
+def damaged(what: str) -> ValueError:
+    return ValueError(f"it is damaged: {what}. Use another copy, or an earlier checkpoint.")
+
+
+def _truncated(size: int, needed: int) -> ValueError:
+    return ValueError(f"it is truncated: it has {size:,} bytes and needs {needed:,}. Copy or download it again.")

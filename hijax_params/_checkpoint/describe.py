@@ -1,0 +1,181 @@
+"""From a tree to a manifest's nodes and the tensors that they name. No numbers are copied until a tensor is fetched."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from .. import _builtin, _compat, _paths
+from .._optimizer import OptimizerState, Seat
+from .._param import Param
+from .._sites import Sites, Tree
+from . import container, manifest, walk
+from .manifest import Node
+from .tensors import DTYPES, Tensor
+
+_NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+def describe(tree: Tree) -> tuple[Node, dict[str, Tensor]]:
+    Sites(())  # registers the boxes of the frameworks in use
+    describer = _Describer()
+    return describer.node(tree, ()), describer.named_tensors()
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self._wanted: list[tuple[Node, str, str, Tensor]] = []
+        self._first: dict[Hashable, tuple[Node, Any]] = {}
+        self._groups = itertools.count()
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Give each tensor its name. A path goes to a value before a mask, and to its first claimant before a `#2`."""
+        tensors: dict[str, Tensor] = {}
+        late = []
+        for node, field, name, tensor in sorted(self._wanted, key=lambda wanted: wanted[1] != "tensor"):
+            if name in tensors or name == container.METADATA:
+                late.append((node, field, name, tensor))
+            else:
+                node[field], tensors[name] = name, tensor
+        for node, field, name, tensor in late:
+            node[field] = next(free for n in itertools.count(2) if (free := f"{name}#{n}") not in tensors)
+            tensors[node[field]] = tensor
+        return tensors
+
+    def _tensor(self, node: Node, field: str, path: str, like: Any, fetch: Callable[[], Any]) -> None:
+        if like.dtype.name not in DTYPES or len(like.shape) >= container.MAX_RANK:
+            raise TypeError(
+                f"an array of dtype {like.dtype} and {len(like.shape)} axes cannot be saved. "
+                f"Convert it to a dtype of JAX, with fewer than {container.MAX_RANK} axes."
+            )
+        name = (path or "value").encode(errors="backslashreplace").decode() + ("" if field == "tensor" else f":{field}")
+        self._wanted.append((node, field, name, Tensor(like.dtype.name, tuple(like.shape), fetch)))
+
+    def _share(self, node: Node, field: str, identity: Hashable, owner: Any) -> None:
+        first, _ = self._first.setdefault((field, identity), (node, owner))  # `owner` stays alive, so its id is its own
+        if first is not node:
+            node[field] = first.setdefault(field, next(self._groups))
+
+    def node(self, boxed: Any, keys: tuple[Any, ...]) -> Node:
+        if len(keys) > manifest.MAX_DEPTH:
+            raise ValueError(
+                f"the tree is nested more than {manifest.MAX_DEPTH} levels deep under {manifest.join(keys[:5])!r}, "
+                "which is the limit. Flatten it, and check that it does not contain itself."
+            )
+        content, _ = walk.unboxed(boxed)
+        branch = walk.branch(content)
+        if branch is None:
+            with _paths.at(manifest.join(keys)):
+                node = self._leaf(content, manifest.join(keys))
+        else:
+            node = self._branch(content, branch[0], keys)
+        identity = walk.identity(boxed, content)
+        if identity is not None:
+            self._share(node, "shared", identity, boxed)
+        return node
+
+    def _branch(self, content: Any, children: walk.Children, keys: tuple[Any, ...]) -> Node:
+        if content is None or isinstance(content, optax.MaskedNode):
+            return {"kind": "none" if content is None else "absent"}
+        if len(dict(children)) != len(children):
+            raise ValueError(f"two children of {manifest.join(keys)!r} have keys that print alike. Rename one.")
+        node: Node = {"kind": "object", "type": type(content).__name__}
+        if isinstance(content, OptimizerState):
+            node = {"kind": "optimizer", "seats": [self._seat(seat, keys) for seat in content.layout.seats]}
+            children = [(key, child) for key, child in children if key != "layout"]
+        elif type(content) in (list, tuple) or (type(content) is dict and all(map(manifest.is_key, content))):
+            node = {"kind": type(content).__name__}
+        node["children"] = [[key, self.node(child, (*keys, key))] for key, child in children]
+        return node
+
+    def _seat(self, seat: Seat, keys: tuple[Any, ...]) -> Node:
+        node: Node = {"path": seat.path, "value_shape": seat.value_shape, "shape": seat.shape, "cohort": seat.cohort}
+        node |= {"storage": seat.rules.storage, "dynamic_mask": seat.rules.dynamic_mask}
+        if (mask := seat.rules.mask) is not None:
+            self._tensor(node, "mask", manifest.join((*keys, "layout", seat.path)), mask.array, lambda: mask.array)
+            node["mask_for"] = mask.value_shape
+        return node
+
+    def _leaf(self, leaf: Any, path: str) -> Node:
+        if isinstance(leaf, Param):
+            return self._param(leaf, path)
+        if type(leaf) is str or (type(leaf) is int and not -(2**63) <= leaf < 2**63):
+            return {"kind": "literal", "value": leaf}
+        if (text := walk.external_text(leaf)) is not None:
+            return {"kind": "external", "text": text}
+        if isinstance(leaf, walk.ARRAYS + walk.NUMBERS) or _compat.is_ref(leaf):
+            return self._array(leaf, path)
+        raise TypeError(
+            f"a {type(leaf).__name__} cannot be saved: leaves are Params, arrays, numbers, strings and functions. "
+            "Register its class as a pytree, or leave it out."
+        )
+
+    def _array(self, leaf: Any, path: str) -> Node:
+        _require_numbers(leaf)
+        node: Node = {"kind": "array", "form": "jax"}
+        if isinstance(leaf, np.ma.MaskedArray):
+            raise TypeError("a NumPy masked array would lose its mask. Save its `.data` and its `.mask`.")
+        if isinstance(leaf, np.ndarray | np.generic):
+            node["form"] = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
+        elif isinstance(leaf, walk.NUMBERS):
+            dtype = next(dtype for kind, dtype in _NUMBER_DTYPES.items() if isinstance(leaf, kind))
+            node["form"], leaf = "python", np.asarray(leaf, dtype)
+        elif _compat.is_ref(leaf):
+            node["form"] = "ref"
+        elif jax.typeof(leaf).weak_type:
+            node["form"] = "weak"
+
+        def current() -> Any:
+            return leaf[...] if node["form"] == "ref" else leaf
+
+        if not walk.is_key_array(leaf):
+            self._tensor(node, "tensor", path, leaf, current)
+            return node
+        node["key"], data = jax.random.key_impl(current()), jax.random.key_data(current())
+        if not isinstance(node["key"], str):
+            raise TypeError("a key of your own random generator cannot be saved. Save jax.random.key_data(key).")
+        self._tensor(node, "tensor", path, data, lambda: data)
+        return node
+
+    def _param(self, param: Param, path: str) -> Node:
+        for leaf in param._leaves:
+            _require_numbers(leaf)
+        if not jax.dtypes.issubdtype(getattr(param._leaves[0], "dtype", object), np.inexact):
+            raise TypeError("the Param holds no floating-point array any more. Save its leaves, or leave it out.")
+        node: Node = {"kind": "param", "frozen": param.frozen}
+        node |= {"storage": param.storage, "dynamic_mask": param.dynamic_mask}
+        self._tensor(node, "tensor", path, param, lambda: param.value)
+        if param.constraint is not None:
+            self._tensor(node, "raw", path, param, lambda: param.raw)
+        for option in ("hook", "constraint"):
+            if (function := getattr(param, option)) is not None:
+                node[option] = _function(function)
+        if (static := param._rules.mask) is not None:
+            self._tensor(node, "mask", path, static.array, lambda: static.array)
+            if static.value_shape != param.shape:
+                node["mask_for"] = static.value_shape
+        elif (mask := param.mask) is not None:
+            self._tensor(node, "mask", path, mask, lambda: param.mask)
+        if (ref := walk.in_place(param)) is not None:
+            self._share(node, "shared_value", id(ref), ref)
+        return node
+
+
+def _function(function: Any) -> Any:
+    if isinstance(function, _builtin.Builtin):
+        return _builtin.to_spec(function)
+    return {"own": getattr(function, "__name__", type(function).__name__.lstrip("_").lower())}
+
+
+def _require_numbers(leaf: Any) -> None:
+    if isinstance(leaf, _compat.Tracer):
+        raise TypeError("the value is traced. Save outside jit, grad and other transforms.")
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise TypeError("the value is only a shape, and has no numbers to save.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError("the array was donated or deleted. Save the tree that the step returned.")

@@ -1,0 +1,64 @@
+"""A safetensors file that another tool wrote: the manifest that it would have had.
+
+Its nodes are marked "foreign", which no stored manifest can be, so that the rules of `like` stay.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import _compat
+from .._param import Param
+from .._sites import Sites, Tree
+from . import walk
+from .manifest import Node, join
+from .restore import Keys, places, restore
+from .tensors import Tensor, fits_jax
+
+
+def restore_foreign(tensors: Mapping[str, Tensor], like: Tree) -> Tree:
+    if like is None:
+        return restore({"kind": "dict", "children": [[n, _array(n, tensors)] for n in tensors]}, tensors, None)
+    Sites(())  # registers the boxes of the frameworks in use
+    nodes: dict[Keys, Node] = {}
+    claims = collections.Counter[str]()
+    tied = collections.defaultdict[Hashable, list[Keys]](list)
+    for keys, boxed, leaf in places(like):
+        name = next((name for name in (join(keys) or "value", ".".join(map(str, keys))) if name in tensors), None)
+        if name is not None:
+            nodes[keys] = _array(name, tensors)
+            claims[name] += 1
+        elif not (isinstance(leaf, (Param, *walk.ARRAYS, float, complex)) or _compat.is_ref(leaf)):
+            nodes[keys] = {"kind": "kept"}  # a function, a flag or a size: nothing that such a file holds
+        if (identity := walk.identity(boxed, leaf)) is not None:
+            tied[identity].append(keys)
+    for group, members in enumerate(tied.values()):
+        # Other tools store tied weights once, or as equal copies.
+        found = [nodes[keys] for keys in members if keys in nodes]
+        if found and len(members) > 1 and all(_equal(found[0], other, tensors) for other in found[1:]):
+            nodes |= {keys: found[0] | {"shared": group} for keys in members}
+    problems = [f"{name!r}: only in the checkpoint" for name in tensors if name not in claims]
+    problems += [f"{name!r}: several places in `like` have this name" for name, count in claims.items() if count > 1]
+    return restore(_mirror(like, (), nodes) or {"kind": "none"}, tensors, like, tuple(problems))
+
+
+def _array(name: str, tensors: Mapping[str, Tensor]) -> Node:
+    form = "jax" if fits_jax(tensors[name].dtype) else "numpy"
+    return {"kind": "array", "tensor": name, "form": form, "foreign": True}
+
+
+def _equal(first: Node, second: Node, tensors: Mapping[str, Tensor]) -> bool:
+    a, b = tensors[first["tensor"]], tensors[second["tensor"]]
+    return a.dtype == b.dtype and np.array_equal(a.fetch(), b.fetch())
+
+
+def _mirror(like: Any, keys: Keys, nodes: Mapping[Keys, Node]) -> Node | None:
+    branch = walk.branch(walk.unboxed(like)[0])
+    if branch is None:
+        return nodes.get(keys)
+    children = [[key, _mirror(child, (*keys, key), nodes)] for key, child in branch[0]]
+    return {"kind": "object", "children": [pair for pair in children if pair[1] is not None]}

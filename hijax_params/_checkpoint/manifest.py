@@ -1,0 +1,162 @@
+"""The manifest: the JSON text that says what tree a checkpoint's tensors make, and with what rules.
+
+`docs/checkpoint-format.md` is its specification. What a version means never changes, and every version stays readable.
+`decode` checks every field, so the code that builds a tree can trust them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .container import damaged, is_shape, parse_json
+from .tensors import DTYPES, Tensor, text
+
+VERSION = 1
+KEY = "hijax_params"  # of the manifest, in a file's metadata
+MAX_DEPTH = 100
+
+Node = dict[str, Any]
+Check = Callable[[Any], bool]
+
+FORMS = ("jax", "weak", "ref", "numpy", "numpy_scalar", "python")
+
+
+def encode(tree: Node, tensors: Mapping[str, Tensor]) -> str:
+    table = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()}
+    return json.dumps({"version": VERSION, "tensors": table, "tree": tree}, separators=(",", ":"), allow_nan=False)
+
+
+def decode(
+    data: str | bytes, found: Mapping[str, Any], adopt: Callable[[str, str, tuple[int, ...]], Tensor]
+) -> tuple[Node, dict[str, Tensor]]:
+    """The tree and its tensors. `adopt(name, dtype, shape)` makes each from those that were `found`."""
+    manifest = parse_json(data, "manifest")
+    version = manifest.get("version")
+    if _is_count(version) and manifest["version"] > VERSION:
+        raise ValueError(
+            f"it has format version {version}, which is newer than this release's {VERSION}. Upgrade hijax_params."
+        )
+    _check_fields(manifest, {"version": lambda v: _is_count(v) and v > 0, "tensors": _is(dict), "tree": _is(dict)}, "")
+    tensors = {}
+    for name, entry in manifest["tensors"].items():
+        _check_fields(entry, {"dtype": lambda d: isinstance(d, str) and d in DTYPES, "shape": is_shape}, name)
+        tensors[name] = adopt(name, entry["dtype"], tuple(entry["shape"]))
+    if unlisted := sorted(found.keys() - tensors.keys()):
+        raise damaged(f"its manifest does not list the tensors {unlisted[:5]}")
+    _check_node(manifest["tree"], _schema(tensors), ())
+    return manifest["tree"], tensors
+
+
+def unlike_manifest(name: str, dtype: str, shape: tuple[int, ...], found: Any | None) -> ValueError:
+    state = "missing" if found is None else text(found.dtype, found.shape)
+    return damaged(f"the tensor {name!r} is {state}, but the manifest says {text(dtype, shape)}")
+
+
+def is_key(key: Any) -> bool:
+    """Whether JSON keeps this key of a dict. It turns a tuple into a list, which no key can be."""
+    if type(key) in (tuple, list):
+        return all(map(_is_plain_key, key))
+    return _is_plain_key(key)
+
+
+def _is_plain_key(key: Any) -> bool:
+    return key is None or type(key) in (str, int, bool) or (type(key) is float and math.isfinite(key))
+
+
+def children(node: Node) -> list[tuple[Any, Node]]:
+    return [(tuple(key) if type(key) is list else key, child) for key, child in node.get("children", ())]
+
+
+def join(keys: tuple[Any, ...]) -> str:
+    return "/".join(map(str, keys))
+
+
+def _is(*types: type) -> Check:
+    return lambda x: type(x) in types
+
+
+def _is_count(x: Any) -> bool:
+    return type(x) is int and x >= 0
+
+
+def _is_function(x: Any) -> bool:
+    if isinstance(x, dict):
+        return list(x) == ["own"] and isinstance(x["own"], str)
+    return isinstance(x, list) and bool(x) and all(isinstance(part, str) for part in x)
+
+
+def _are_children(pairs: Any) -> bool:
+    if not (isinstance(pairs, list) and all(type(p) is list and len(p) == 2 and is_key(p[0]) for p in pairs)):
+        return False
+    return len(dict(children({"children": pairs}))) == len(pairs)
+
+
+def _schema(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Check]]:
+    """The fields of each kind of node, and of a seat. Those that end in `?` may be left out."""
+
+    def is_tensor(name: Any) -> bool:
+        return isinstance(name, str) and name in tensors
+
+    def is_mask(name: Any) -> bool:
+        return is_tensor(name) and tensors[name].dtype == "bool"
+
+    branch: dict[str, Check] = {"children": _are_children}
+    layout: dict[str, Check] = {"storage": _is(str), "dynamic_mask": _is(bool), "mask?": is_mask, "mask_for?": is_shape}
+    return {
+        "dict": branch,
+        "list": branch,
+        "tuple": branch,
+        "object": {**branch, "type": _is(str)},
+        "optimizer": {**branch, "seats": _is(list)},
+        "none": {},
+        "absent": {},
+        "literal": {"value": _is(str, int)},
+        "external": {"text": _is(str)},
+        "array": {"tensor": is_tensor, "form": FORMS.__contains__, "key?": _is(str)},
+        "param": {
+            **layout,
+            "tensor": is_tensor,
+            "raw?": is_tensor,
+            "frozen": _is(bool),
+            "hook?": _is_function,
+            "constraint?": _is_function,
+            "shared_value?": _is_count,
+        },
+        "seat": {**layout, "path": _is(str), "value_shape": is_shape, "shape": is_shape, "cohort": _is_count},
+    }
+
+
+def _check_fields(node: Any, fields: Mapping[str, Check], where: str) -> None:
+    place = f"its manifest at {where!r}" if where else "its manifest"
+    if not isinstance(node, dict):
+        raise damaged(f"{place} is not a JSON object")
+    if unknown := node.keys() - {field.rstrip("?") for field in fields}:
+        raise damaged(f"{place} has the unknown field {min(unknown)!r}")
+    for field, check in fields.items():
+        name = field.rstrip("?")
+        if not (check(node[name]) if name in node else field.endswith("?")):
+            raise damaged(f"{place} has no valid {name!r}")
+
+
+def _check_node(node: Any, schema: dict[str, dict[str, Check]], keys: tuple[Any, ...]) -> None:
+    if len(keys) > MAX_DEPTH:
+        raise ValueError(f"its tree is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+    path, kind = join(keys), node.get("kind") if isinstance(node, dict) else None
+    if not isinstance(kind, str) or kind not in schema or kind == "seat":
+        raise damaged(f"its manifest has a node of no known kind at {path!r}")
+    _check_fields(node, {**schema[kind], "kind": _is(str), "shared?": _is_count}, path)
+    for key, child in children(node):
+        _check_node(child, schema, (*keys, key))
+    if kind == "param" and ("raw" in node) != ("constraint" in node):
+        raise damaged(f"its manifest at {path!r} has only one of 'raw' and 'constraint'")
+    if kind == "optimizer":
+        parts = dict(children(node))
+        if list(parts) != ["inner", "clocks", "was_trainable"]:
+            raise damaged(f"the optimizer state at {path!r} lacks a part")
+        for seat in node["seats"]:
+            _check_fields(seat, schema["seat"], path)
+            if seat["cohort"] > len(children(parts["clocks"])):
+                raise damaged(f"the optimizer state at {path!r} has no clocks for {seat['path']!r}")

@@ -1,0 +1,202 @@
+"""From a manifest's nodes to a tree: walk them beside `like`, and read numbers only once everything fits.
+
+Children are matched by key and not by the type of their container, so a dict loads into a dataclass or a module.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import optax
+
+from .. import _paths
+from .._masks import StaticMask
+from .._optimizer import Layout, OptimizerState, Seat
+from .._rules import Rules
+from .._sites import Sites, Tree, is_site
+from .._storage import storage_for
+from . import manifest, walk
+from .leaves import NO_LIKE, Build, Leaves, Mismatch
+from .manifest import Node, join
+from .tensors import Tensor
+
+Keys = tuple[Any, ...]
+
+_SHOWN = 20  # problems in one error
+_PLAIN = {"dict": dict, "list": list, "tuple": tuple}
+_EMPTY = {"none": None, "absent": optax.MaskedNode()}
+
+
+def restore(tree: Node, tensors: Mapping[str, Tensor], like: Tree, problems: tuple[str, ...] = ()) -> Tree:
+    Sites(())  # registers the boxes of the frameworks in use
+    planner = _Planner(Leaves(tensors), list(problems))
+    build = planner.plan(tree, NO_LIKE if like is None else like, ())
+    if planner.problems:
+        lines = [f"\n  {problem}" for problem in planner.problems[:_SHOWN]]
+        lines += [f"\n  and {len(planner.problems) - _SHOWN} more"] if len(planner.problems) > _SHOWN else []
+        heading = "it cannot be loaded as it is" if like is None else "it does not fit `like`"
+        raise ValueError(f"{heading}:{''.join(lines)}")
+    result = build()
+    for assign in planner.leaves.assignments:
+        assign()
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class _Relaid:
+    """How the layout of a saved optimizer state differs from that of `like`. There the checkpoint decides."""
+
+    paths: frozenset[str]  # of the parameters whose seats differ
+    sizes: tuple[int, int]  # of all seats together, in the checkpoint and in `like`: what `optax.flatten` keeps
+
+    def covers(self, keys: Keys) -> bool:
+        return any(join(keys[start:]) in self.paths for start in range(len(keys) + 1))
+
+
+@dataclasses.dataclass
+class _Planner:
+    leaves: Leaves
+    problems: list[str]
+    relaid: _Relaid | None = None
+    shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+    def _problem(self, keys: Keys, what: str) -> Build:
+        self.problems.append(f"{join(keys)!r}: {what}" if keys else what)
+        return lambda: None
+
+    def plan(self, node: Node, boxed: Any, keys: Keys) -> Build:
+        like, close = walk.unboxed(boxed)
+        count = len(self.problems)
+        content = self._content(node, like, keys)
+        if len(self.problems) > count and self._is_relaid(node, like, keys):
+            alone = dataclasses.replace(self, problems=[], relaid=None)
+            content = alone._content(node, NO_LIKE, keys)
+            if not alone.problems:
+                del self.problems[count:]
+
+        def build() -> Any:
+            new = content()
+            return boxed if new is like and walk.in_place(like) is not None else close(new)
+
+        if "shared" not in node or walk.in_place(like) is not None:
+            return build
+        group = node["shared"], type(boxed) if is_site(boxed) and boxed is not like else None
+
+        def build_once() -> Any:
+            if group not in self.shared:
+                self.shared[group] = build()
+            return self.shared[group]
+
+        return build_once
+
+    def _is_relaid(self, node: Node, like: Any, keys: Keys) -> bool:
+        if self.relaid is None:
+            return False
+        shapes = self.leaves.tensors[node["tensor"]].shape if "tensor" in node else None, getattr(like, "shape", None)
+        return self.relaid.covers(keys) or shapes == tuple((size,) for size in self.relaid.sizes)
+
+    def _content(self, node: Node, like: Any, keys: Keys) -> Build:
+        kind, is_branch = node["kind"], "children" in node or node["kind"] in _EMPTY
+        branch = None if like is NO_LIKE else walk.branch(like)
+        if like is NO_LIKE and is_branch:
+            return self._alone(node, keys)
+        if kind == "optimizer" and isinstance(like, OptimizerState):
+            return self._optimizer(node, like, keys)
+        if branch is not None and (kind == "optimizer" or isinstance(like, OptimizerState)):
+            side = "the checkpoint" if kind == "optimizer" else "`like`"
+            return self._problem(keys, f"only {side} has the state of an hp.optimizer here")
+        if is_branch and branch is not None:
+            builds = self._children(manifest.children(node), branch[0], keys)
+            return lambda: branch[1]([build() for build in builds])
+        if is_branch or branch is not None:
+            self._only_saved(node, keys)
+            self._only_like(like, keys)
+            return lambda: None
+        try:
+            with _paths.at(join(keys)):
+                read = self.leaves.plan(node, like)
+        except Mismatch as mismatch:
+            return self._problem(keys, str(mismatch))
+
+        def build() -> Any:
+            with _paths.at(join(keys)):
+                return read()
+
+        return build
+
+    def _alone(self, node: Node, keys: Keys) -> Build:
+        kind = node["kind"]
+        if kind in _EMPTY:
+            return lambda: _EMPTY[kind]
+        if kind not in _PLAIN:
+            name = node.get("type", "OptimizerState")
+            return self._problem(keys, f"a checkpoint holds no classes, so this {name} needs like= with its structure")
+        builds = {key: self.plan(child, NO_LIKE, (*keys, key)) for key, child in manifest.children(node)}
+        if kind == "dict":
+            return lambda: {key: build() for key, build in builds.items()}
+        return lambda: _PLAIN[kind](build() for build in builds.values())
+
+    def _children(self, saved: list[tuple[Any, Node]], given: walk.Children, keys: Keys) -> list[Build]:
+        # Containers disagree on whether an index is 0 or "0", so that counts only where it tells two children apart.
+        label = str if all(len({str(key) for key, _ in side}) == len(side) for side in (saved, given)) else repr
+        unused = {label(key): (key, child) for key, child in saved}
+        builds: list[Build] = []
+        for key, child in given:
+            if label(key) in unused:
+                builds.append(self.plan(unused.pop(label(key))[1], child, (*keys, key)))
+            else:
+                self._only_like(child, (*keys, key))
+                builds.append(lambda empty=child: empty)  # type: ignore[misc]
+        for key, node in unused.values():
+            self._only_saved(node, (*keys, key))
+        return builds
+
+    def _only_saved(self, node: Node, keys: Keys) -> None:
+        if "children" not in node and node["kind"] not in _EMPTY:
+            self._problem(keys, "only in the checkpoint")
+        for key, child in manifest.children(node):
+            self._only_saved(child, (*keys, key))
+
+    def _only_like(self, like: Any, keys: Keys) -> None:
+        for its_keys, _, _ in places(like, keys):
+            self._problem(its_keys, "only in `like`")
+
+    def _optimizer(self, node: Node, like: OptimizerState, keys: Keys) -> Build:
+        with _paths.at(join(keys)):
+            seats = tuple(self._seat(seat) for seat in node["seats"])
+        saved, given = ({s.path: dataclasses.replace(s, cohort=0) for s in side} for side in (seats, like.layout.seats))
+        for path in sorted(saved.keys() & given.keys()):
+            if saved[path].value_shape != given[path].value_shape:
+                shapes = f"{saved[path].value_shape} in the checkpoint, {given[path].value_shape} in `like`"
+                self._problem((*keys, "layout", path), f"the parameter has shape {shapes}")
+        paths = frozenset(path for path in saved.keys() | given.keys() if saved.get(path) != given.get(path))
+        ours, theirs = (sum(math.prod(seat.shape) for seat in side) for side in (seats, like.layout.seats))
+        planner = dataclasses.replace(self, relaid=_Relaid(paths, (ours, theirs)) if paths else None)
+        parts = dict(manifest.children(node))
+        inner = planner.plan(parts["inner"], like.inner, (*keys, "inner"))
+        clocks = self.plan(parts["clocks"], NO_LIKE, (*keys, "clocks"))
+        masks = parts["was_trainable"]
+        same_masks = dict(manifest.children(masks)).keys() == like.was_trainable.keys()
+        was_trainable = self.plan(masks, like.was_trainable if same_masks else NO_LIKE, (*keys, "was_trainable"))
+        return lambda: OptimizerState(inner(), clocks(), was_trainable(), Layout(seats))
+
+    def _seat(self, node: Node) -> Seat:
+        value_shape, mask = tuple(node["value_shape"]), None
+        if "mask" in node:
+            mask = StaticMask.of(self.leaves.tensors[node["mask"]].fetch(), tuple(node.get("mask_for", value_shape)))
+        rules = Rules.of(node["storage"], mask=mask, dynamic_mask=node["dynamic_mask"])
+        storage_for(rules)  # refuses one that is unknown
+        return Seat(node["path"], rules, value_shape, tuple(node["shape"]), node["cohort"])
+
+
+def places(boxed: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Any]]:
+    """The keys of each leaf of a user's tree, with the leaf in its box and out of it."""
+    content, _ = walk.unboxed(boxed)
+    branch = walk.branch(content)
+    if branch is None:
+        yield keys, boxed, content
+    for key, child in branch[0] if branch else ():
+        yield from places(child, (*keys, key))

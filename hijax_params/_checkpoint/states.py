@@ -1,0 +1,72 @@
+"""`to_state` and `from_state`: a checkpoint as a dict of plain arrays, for Orbax and its like.
+
+The manifest is an array of bytes. Orbax refuses empty arrays and joins keys with dots, so empty tensors are left to the
+manifest, and names are escaped.
+"""
+
+from __future__ import annotations
+
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._sites import Tree
+from . import manifest
+from .describe import describe
+from .files import loading
+from .restore import restore
+from .tensors import DTYPES, Tensor
+
+_MANIFEST = f"{manifest.KEY}+manifest"  # escaping leaves no `+` in the name of a tensor
+
+
+def to_state(tree: Tree) -> dict[str, Any]:
+    """Return what `save` would write as a flat dict of plain arrays, which keep their devices and sharding.
+
+    Orbax drops the rules of a Param, or takes them from its target. It keeps all of this dict, with no target.
+
+    >>> sorted(hp.to_state({"layer": {"w": hp.Param(jnp.ones(2), mask=[True, False])}}))
+    ['hijax_params+manifest', 'layer.w', 'layer.w:mask']
+    """
+    node, tensors = describe(tree)
+    state = {_key(name): _own(tensor.fetch()) for name, tensor in tensors.items() if tensor.nbytes}
+    return state | {_MANIFEST: np.frombuffer(manifest.encode(node, tensors).encode(), np.uint8).copy()}
+
+
+def from_state(state: Mapping[str, Any], like: Tree = None) -> Tree:
+    """Return the tree that `to_state` was given. `like` is as for `load`; without it, arrays keep their sharding.
+
+    >>> hp.from_state(hp.to_state([hp.Param(1.0, frozen=True)]))
+    [Param(1., dtype=float32, frozen=True)]
+    """
+    with loading("the state"):
+        if not (isinstance(state, Mapping) and _MANIFEST in state):
+            raise ValueError(f"it has no {_MANIFEST!r}. Pass the whole dict that hp.to_state returned.")
+        found = {_name(key): _own(array) for key, array in state.items() if key != _MANIFEST}
+
+        def adopt(name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
+            array = found.get(name, np.zeros(shape, DTYPES[dtype]) if 0 in shape else None)
+            if array is None or (array.dtype.name, array.shape) != (dtype, shape):
+                raise manifest.unlike_manifest(name, dtype, shape, array)
+            return Tensor(dtype, shape, lambda: array)
+
+        return restore(*manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found, adopt), like)
+
+
+def _own(array: Any) -> Any:
+    """A NumPy array is copied, since its owner may edit it later."""
+    if isinstance(array, jax.Array):
+        return array
+    array = np.asarray(array)
+    return np.array(array, DTYPES.get(array.dtype.name), order="C")
+
+
+def _key(name: str) -> str:
+    return urllib.parse.quote(name, safe="/:").replace(".", "%2E").replace("/", ".")
+
+
+def _name(key: Any) -> str:
+    return urllib.parse.unquote(str(key).replace(".", "/"))

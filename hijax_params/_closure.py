@@ -20,16 +20,17 @@ class Closure:
     Attributes:
         captured: what `fn` closes over: arrays, tracers, hijax values and Refs.
         written: the positions in `captured` of the Refs that `fn` assigns to.
+        jaxpr: from `captured` and the leaves of `args` to the leaves of the result, and then each Ref's last contents.
     """
 
     def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
         def flat(*args: Any) -> list[Any]:  # a new function each time, so JAX cannot serve a stale trace
-            leaves, self._out_treedef = jax.tree.flatten(fn(*args))
+            leaves, self.out_treedef = jax.tree.flatten(fn(*args))
             return leaves
 
         traced = jax.make_jaxpr(flat)(*args)
         self.captured: list[Any] = list(traced.consts)
-        self._jaxpr, self.written = _compat.open_closure(traced)
+        self.jaxpr, self.written = _compat.open_closure(traced)
 
     def read(self) -> list[Any]:
         """`captured`, with each Ref's present contents in its place."""
@@ -37,11 +38,14 @@ class Closure:
 
     def __call__(self, values: Sequence[Any], *args: Any) -> tuple[Any, dict[int, Any]]:
         """Run on `values` in the place of `captured`. Returns the result, and the new contents of `written`."""
-        results = _compat.run_jaxpr(self._jaxpr, [*values, *jax.tree.leaves(args)])
-        count = self._out_treedef.num_leaves
+        leaves, writes = self.split(_compat.run_jaxpr(self.jaxpr, [*values, *jax.tree.leaves(args)]))
+        return self.out_treedef.unflatten(leaves), writes
+
+    def split(self, results: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+        """Sort the outputs of `jaxpr` into the leaves of the result, and the new contents of `written`."""
+        count = self.out_treedef.num_leaves
         refs = [position for position, x in enumerate(self.captured) if _compat.is_ref(x)]
-        writes = {at: x for at, x in zip(refs, results[count:], strict=True) if at in self.written}
-        return self._out_treedef.unflatten(results[:count]), writes
+        return list(results[:count]), {at: x for at, x in zip(refs, results[count:], strict=True) if at in self.written}
 
     def commit(self, writes: dict[int, Any]) -> None:
         """Carry out the assignments that a call returned."""

@@ -5,13 +5,15 @@ No other file imports `jax._src` or reads JAX's version, and a test keeps it so.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import jax
-from jax._src import config, core, hijax
+from jax._src import config, core, hijax, source_info_util
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import ad, partial_eval
 from jax._src.state import discharge
@@ -33,6 +35,24 @@ _DIFFERENTIATION_TRACERS = (ad.JVPTracer, ad.LinearizeTracer)
 def is_differentiated(x: object) -> bool:
     """Whether the innermost transform that traces `x` is a derivative."""
     return isinstance(x, _DIFFERENTIATION_TRACERS)
+
+
+_RECORDING = contextvars.ContextVar("recording", default=False)
+
+
+@contextlib.contextmanager
+def recording_reads() -> Iterator[None]:
+    """Inside this, each read of a Param applies its rules anew, so that a jaxpr shows them whatever surrounds it."""
+    token = _RECORDING.set(True)
+    try:
+        yield
+    finally:
+        _RECORDING.reset(token)
+
+
+def is_guarded(leaf: object) -> bool:
+    """Whether a read of a Param's `leaf` may skip the rules, which a differentiation tracer met on its way in."""
+    return isinstance(leaf, _DIFFERENTIATION_TRACERS) and not _RECORDING.get()
 
 
 def is_forward_mode(x: object) -> bool:
@@ -142,3 +162,51 @@ def encloses(trace: Any, others: Sequence[Any]) -> bool:
             if other is trace:
                 return True
     return False
+
+
+def bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """Run one equation of a jaxpr."""
+    primitive, source = equation.primitive, equation.source_info
+    name_stack = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=name_stack), equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def is_call(equation: Any) -> bool:
+    """Whether `equation` only runs its body: `jit` and `checkpoint`."""
+    return equation.primitive.name in ("jit", "remat2")
+
+
+def bodies(equation: Any) -> list[tuple[Any, Sequence[Any], range]]:
+    """The jaxprs in a call or in control flow, each with its constants.
+
+    The range says which operands of `equation` the jaxpr gets unchanged, as its first inputs.
+    """
+    name, params, count = equation.primitive.name, equation.params, len(equation.invars)
+    found = []
+    if is_call(equation):
+        found = [(params["jaxpr"], range(count))]
+    elif name == "cond":
+        found = [(branch, range(1, count)) for branch in params["branches"]]
+    elif name == "scan":
+        shared = params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
+        found = [(params["jaxpr"], range(shared))]
+    elif name == "while":
+        split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        found = [(params["cond_jaxpr"], range(split)), (params["body_jaxpr"], range(split, end))]
+    return [(getattr(body, "jaxpr", body), getattr(body, "consts", ()), shared) for body, shared in found]
+
+
+def operation(equation: Any) -> Any:
+    """What `equation` does: its hijax primitive, the name of its `custom_jvp` or jitted function, or its own name."""
+    name, params = equation.primitive.name, equation.params
+    if name == "custom_jvp_call":
+        return params["call_jaxpr"].jaxpr.debug_info.func_name
+    return params["name"] if name == "jit" else params.get("_prim", name)
+
+
+def vary_like(x: Any, like: Any) -> Any:
+    """`x`, varying over each `shard_map` axis that the type `like` varies over, as a loop's carry must."""
+    missing = like.mat.varying - jax.typeof(x).mat.varying
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x

@@ -1,0 +1,137 @@
+"""The solvers behind `fixed_point`, and the one measure of convergence that judges them. None is differentiated."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.sparse.linalg import gmres
+
+from . import _compat
+from ._sites import Tree
+
+_RESTART = 20  # GMRES keeps this many vectors
+
+
+class FixedPointInfo(NamedTuple):
+    """How a solve went. `steps` counts the calls of `fn`, and is None with your own solver."""
+
+    converged: jax.Array
+    steps: jax.Array | None
+    residual: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """A solve has converged at `tol`. It goes on towards `goal` for as long as each step improves it."""
+
+    tol: float
+    goal: float
+    atol: float
+    eps: float
+    max_steps: int
+
+    @classmethod
+    def of(cls, z: Tree, tol: float | None, atol: float, max_steps: int) -> Limits:
+        eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(z))
+        return cls(tol or eps**0.75, tol or eps, atol, eps, max_steps)
+
+
+def _size(x: Any) -> Any:
+    """The largest magnitude, or NaN if there is one: XLA's maximum may skip it. There is no square to overflow."""
+    magnitude = jnp.abs(x)
+    magnitude = magnitude.astype(jnp.float32 if magnitude.dtype.itemsize < 4 else magnitude.dtype)
+    size = jnp.max(jnp.where(jnp.isnan(magnitude), jnp.inf, magnitude), initial=0)
+    return jnp.where(jnp.isinf(size), jnp.nan, size)
+
+
+def _worst(sizes: Tree) -> Any:
+    return functools.reduce(jnp.maximum, jax.tree.leaves(sizes))
+
+
+def _minus(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.subtract, a, b)
+
+
+def _iterate(step: Callable[[Tree], tuple[Tree, Any]], start: Tree, limits: Limits) -> tuple[Tree, FixedPointInfo]:
+    """Repeat `step`, which returns the next iterate and the residual of the present one. NaN ends the loop."""
+
+    def unfinished(state: tuple[Any, ...]) -> Any:
+        _, residual, before, steps = state
+        improving = (residual > limits.goal) & (residual < before)
+        return ((residual > limits.tol) | improving) & (steps < limits.max_steps)
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, before, _, steps = state
+        x, residual = step(x)
+        return x, residual.astype(before.dtype), before, steps + 1
+
+    like = _worst(jax.tree.map(_size, start))
+    unknown = _compat.vary_like(jnp.full((), jnp.inf, like.dtype), jax.typeof(like))
+    x, residual, _, steps = jax.lax.while_loop(unfinished, advance, (start, unknown, unknown, jnp.int32(0)))
+    return x, FixedPointInfo(residual <= limits.tol, steps, residual)
+
+
+def find_fixed_point(
+    fn: Callable[[Tree], Tree], z0: Tree, limits: Limits, solver: Callable[[Any, Tree], Tree] | None
+) -> tuple[Tree, FixedPointInfo]:
+    """The residual is `|fn(z) - z| / |z|` in the worst leaf."""
+    # A leaf that tends to zero has no size of its own to be measured against, so its start gives one.
+    floors = jax.tree.map(lambda x: limits.eps * _size(x), z0)
+
+    def relative(old: Any, new: Any, floor: Any) -> Any:
+        change = _size(new - old)
+        return jnp.where(change == 0, 0, change / (jnp.maximum(_size(new), floor) + limits.atol / limits.tol))
+
+    def step(z: Tree) -> tuple[Tree, Any]:
+        new = fn(z)
+        return new, _worst(jax.tree.map(relative, z, new, floors))
+
+    if solver is None:
+        return _iterate(step, z0, limits)
+    z = solver(fn, z0)
+    residual = step(z)[1]
+    return z, FixedPointInfo(residual <= limits.tol, None, residual)
+
+
+def solve_linear(
+    matvec: Callable[[Tree], Tree], b: Tree, limits: Limits, solver: Callable[[Any, Tree], Tree] | str
+) -> tuple[Tree, FixedPointInfo]:
+    """Solve `matvec(u) = b`, where `matvec(u)` is `u` minus the Jacobian's or its transpose's product with `u`."""
+    size = _worst(jax.tree.map(_size, b))
+    # With `b` scaled by a power of two, tiny and huge right sides take the same steps as any other.
+    exponent = jnp.clip(jnp.frexp(size)[1], jnp.finfo(size.dtype).minexp + 1, jnp.finfo(size.dtype).maxexp - 2)
+    unit = jnp.ldexp(jnp.ones_like(size), exponent)
+    is_regular = size > 0  # zero gives zero; a NaN or an overflow that came from elsewhere is passed on
+    b = jax.tree.map(lambda x: jnp.where(is_regular, x / unit, 0).astype(x.dtype), b)
+    b_size = jnp.where(is_regular, size / unit, 1)
+
+    def measured(u: Tree) -> tuple[Tree, Any]:
+        remainder = _minus(b, matvec(u))
+        # Rounding errors grow with `u`. But so does `u` itself, without bound, if the system is singular.
+        scale = jnp.clip(_worst(jax.tree.map(_size, u)), b_size, b_size * limits.tol**-0.5)
+        return remainder, jnp.where(is_regular, _worst(jax.tree.map(_size, remainder)) / scale, 0)
+
+    def iteration(u: Tree) -> tuple[Tree, Any]:
+        remainder, residual = measured(u)
+        return jax.tree.map(jnp.add, u, remainder), residual
+
+    def gmres_cycle(u: Tree) -> tuple[Tree, Any]:
+        u = gmres(matvec, b, u, tol=limits.eps, restart=_RESTART, maxiter=1, solve_method="incremental")[0]
+        return u, measured(u)[1]
+
+    if solver == "iteration":
+        u, info = _iterate(iteration, b, limits)
+    elif solver == "gmres":
+        u, info = _iterate(gmres_cycle, b, dataclasses.replace(limits, max_steps=-(-limits.max_steps // _RESTART)))
+        info = info._replace(steps=None)
+    else:
+        assert callable(solver)
+        u = solver(matvec, b)
+        residual = measured(u)[1]
+        info = FixedPointInfo(residual <= limits.tol, None, residual)
+    return jax.tree.map(lambda x: jnp.where(is_regular, x * unit, size).astype(x.dtype), u), info

@@ -1,0 +1,38 @@
+"""Errors that depend on numbers, raised eagerly and from compiled code alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import _compat
+
+
+def raise_if(failed: Any, error: Callable[..., Exception], details: tuple[Any, ...], result: Any) -> Any:
+    """Return `result`, or raise `error(*details)` if the scalar `failed` is true. `error` gets NumPy arrays.
+
+    The leaves of `result` are multiplied by a 1 that comes out of the check. XLA can therefore drop the check only
+    if neither they nor their derivatives are used. Compiled code leaves the device only when it fails.
+    """
+    failed, details = jax.lax.stop_gradient((failed, details))
+    if not any(isinstance(x, _compat.Tracer) for x in (failed, *details)):
+        if failed:
+            raise error(*map(np.asarray, details))
+        return result
+
+    def report(one: Any, failed: Any, *details: Any) -> None:
+        first = np.unravel_index(np.argmax(failed), np.shape(failed))  # the axes are those of `vmap`
+        raise error(*(np.asarray(x)[first] for x in details))
+
+    def fail(one: Any) -> Any:
+        # The callback takes the loop's carry, or XLA would move it out of the loop and always call it.
+        return one * jax.pure_callback(report, jax.typeof(one), one, failed, *details, vmap_method="broadcast_all")
+
+    # Not `cond`, which under `vmap` would call the host whether or not any member has failed.
+    start = _compat.vary_like(jnp.ones((), jnp.float32), jax.typeof(failed))
+    one = jax.lax.while_loop(lambda one: failed & (one == 1), fail, start)
+    return jax.tree.map(lambda x: x * one.astype(x.dtype), result)

@@ -15,6 +15,7 @@ from ._optimizer import OptimizerState, optimizer
 from ._optimizer.own_clocks import with_own_clocks
 from ._optimizer.wrapper import Optimizer, as_transformation
 from ._param import Param, from_leaves
+from ._sharding import beside
 from ._sites import Site, Sites, Tree
 
 
@@ -39,7 +40,9 @@ class Trainer:
         self._own = self._sites.distinct()
         _check(self._sites)
         self._tx = optimizer(with_own_clocks(as_transformation(tx)))
-        self._state = jax.tree.map(lambda x: jax.new_ref(jnp.asarray(x)), self._tx.init(self._tree(self._snapshot({}))))
+        snapshot = self._snapshot({})
+        raws, state = [param.raw for param in snapshot], self._tx.init(self._tree(snapshot))
+        self._state = jax.tree.map(lambda x: jax.new_ref(beside(jnp.asarray(x), raws)), state)
 
     @property
     def state(self) -> OptimizerState:

@@ -17,6 +17,7 @@ import optax
 
 from .._masks import Shape
 from .._rules import Rules
+from .._sharding import sharded_like
 from .._storage import storage_for
 from . import anatomy
 from .view import View
@@ -75,6 +76,11 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
     # optax states may hold the very arrays of the params, which could then not both be donated.
     given = set(map(id, jax.tree.leaves(params)))
     inner = jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in given else leaf, tx.init(params))
+    leaves, treedef = jax.tree.flatten(inner)
+    inner = treedef.unflatten(
+        sharded_like(leaf, view.arrays[i]) if i is not None and np.shape(leaf) == np.shape(view.arrays[i]) else leaf
+        for leaf, i in zip(leaves, anatomy.owners(inner, view.treedef), strict=True)
+    )
     if not (masks and anatomy.remembers_start(tx.init, params)):
         masks = {}
     was_trainable = {view.sites.all[i].path: mask for i, mask in masks.items()}
@@ -90,7 +96,12 @@ def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View)
     fresh = initial(tx, view)
     # The earlier seat of each parameter that stays, by its position now.
     stay = {i: old_seats[s.path] for i, s in seats.items() if s.path in old_seats}
-    stay = {i: old for i, old in stay.items() if old.value_shape == seats[i].value_shape}
+    resized = _resized(state, fresh, view)
+    stay = {i: old for i, old in stay.items() if old.value_shape == seats[i].value_shape or i not in resized}
+    if list(stay.values()) == list(state.layout.seats) and all(
+        i in stay and stay[i].rules is seats[i].rules for i in seats
+    ):
+        return state
     inner = _carried_over(tx, state, fresh, view, seats, stay)
 
     clocks = [anatomy.read_clocks(state.inner), *state.clocks, anatomy.read_clocks(fresh.inner)]
@@ -102,6 +113,17 @@ def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View)
         {path: state.was_trainable.get(path, mask) for path, mask in fresh.was_trainable.items()},
         Layout(tuple(dataclasses.replace(seat, cohort=living.index(cohort.get(i, 0))) for i, seat in seats.items())),
     )
+
+
+def _resized(state: OptimizerState, fresh: OptimizerState, view: View) -> set[int | None]:
+    """The parameters whose state has another shape than they need.
+
+    The layout cannot tell: `shard_map` and `vmap` slice a parameter and its state together, and leave it as it is.
+    """
+    shapes = {keys: np.shape(leaf) for keys, leaf in jax.tree.leaves_with_path(state.inner)}
+    parts = zip(jax.tree.leaves_with_path(fresh.inner), anatomy.owners(fresh.inner, view.treedef), strict=True)
+    resized = {owner for (keys, leaf), owner in parts if shapes.get(keys) != np.shape(leaf)}
+    return set(range(len(view.arrays))) if None in resized else resized
 
 
 def _carried_over(
@@ -117,7 +139,11 @@ def _carried_over(
     leaves, treedef = jax.tree.flatten_with_path(fresh.inner)
 
     def moved(old: Any, new: Any, i: int) -> Any:
-        return _moved(old, new, stay[i], seats[i], state.was_trainable.get(seats[i].path)) if i in stay else new
+        if i not in stay:
+            return new
+        is_sliced = stay[i].value_shape != seats[i].value_shape
+        before = dataclasses.replace(stay[i], shape=seats[i].shape) if is_sliced else stay[i]
+        return _moved(old, new, before, seats[i], state.was_trainable.get(seats[i].path))
 
     result = []
     for (keys, new), owner in zip(leaves, anatomy.owners(fresh.inner, view.treedef), strict=True):
@@ -150,12 +176,12 @@ def _moved(old: Any, fresh: Any, before: Seat, after: Seat, was_trainable: Any |
         return old if old.shape == fresh.shape else fresh
     if old.ndim > len(before.shape):
         return jax.vmap(lambda old, fresh: _moved(old, fresh, before, after, was_trainable))(old, fresh)
+    source, target = storage_for(before.rules), storage_for(after.rules)
+    old, fresh = source.from_trained(old, before.rules), target.from_trained(fresh, after.rules)
     kept: Any = True if was_trainable is None else was_trainable
     for seat in (before, after):
-        kept = kept if seat.rules.mask is None else kept & seat.rules.mask.pattern
-    source, target = storage_for(before.rules), storage_for(after.rules)
-    dense = jnp.where(kept, source.from_trained(old, before.rules), target.from_trained(fresh, after.rules))
-    return target.to_trained(dense, after.rules)
+        kept = kept if seat.rules.mask is None else kept & seat.rules.trainable(old)
+    return target.to_trained(jnp.where(kept, old, fresh), after.rules)
 
 
 def _is_flattened(tx: optax.GradientTransformation, view: View, keys: Any, leaf: Any) -> bool:

@@ -84,7 +84,7 @@ class ArrayStorage:
 
     def raw(self, leaves: Leaves, rules: Rules) -> Any:
         # A differentiation tracer was guarded on its way in. Any other may be differentiated later.
-        return leaves[0] if _compat.is_differentiated(leaves[0]) else self._held(leaves[0], leaves, rules)
+        return leaves[0] if _compat.is_guarded(leaves[0]) else self._held(leaves[0], leaves, rules)
 
     def take(self, leaves: Leaves, rules: Rules, index: Any, present: Present) -> Any | None:
         """`value[index]`, if this storage has a cheaper way to it than the whole value."""

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._hold import hold
-from .._masks import StaticMask
+from .._masks import Shape, StaticMask
 from .._rules import NOTHING, Rules
+from .._sharding import explicit_spec, lookup_spec, with_spec
 from .._slicing import SlicedMaskError
 from .array import ArrayStorage, Leaves, Present
 
@@ -46,15 +47,25 @@ class _Layout:
         """For each index along the first axis, how many rows of the trainable leaf come before it."""
         return np.searchsorted(self.indices[0], np.arange(self.shape[0])).astype(np.int32)
 
+    def fits(self, entries: Shape, held: Shape) -> bool:
+        """Whether leaves of these shapes belong together. `shard_map` may have split the axes that are not picked."""
+        held = held or (1,)
+        if len(held) != len(self.shape) or any(held[axis] != self.shape[axis] for axis in self.picked):
+            return False
+        return entries == (len(self.indices[0]), *(size for axis, size in enumerate(held) if axis not in self.picked))
+
     def _picked_first(self, dense: Any) -> Any:
-        return jnp.moveaxis(jnp.reshape(dense, self.shape), self.picked, self.front)
+        return jnp.moveaxis(jnp.atleast_1d(dense), self.picked, self.front)
 
     def gather(self, dense: Any) -> Any:
-        return self._picked_first(dense).at[self.indices].get(unique_indices=True, indices_are_sorted=True)
+        """The trainable leaf. It is split along the axes that stay whole, as the value is, and not along its rows."""
+        moved = self._picked_first(dense)
+        spec = (None, *explicit_spec(moved)[len(self.picked) :])
+        return with_spec(lambda x: x.at[self.indices].get(unique_indices=True, indices_are_sorted=True), spec, moved)
 
     def scatter(self, dense: Any, entries: Any) -> Any:
-        moved = self._picked_first(dense).at[self.indices].set(entries, unique_indices=True, indices_are_sorted=True)
-        return jnp.moveaxis(moved, self.front, self.picked).reshape(self.value_shape)
+        moved = _with_rows(self._picked_first(dense), self.indices, entries)
+        return jnp.moveaxis(moved, self.front, self.picked).reshape(dense.shape)
 
     def rows(self, entries: Any, held_rows: Any, ids: Any) -> Any:
         """`value[ids]`, from `held_rows = held[ids]`, at a cost that follows the number of ids."""
@@ -67,6 +78,15 @@ class _Layout:
         chosen = chosen.reshape(chosen.shape + (1,) * (entries.ndim - 1))
         source, target = ([ids.ndim - 1 + axis for axis in axes[1:]] for axes in (self.front, self.picked))
         return jnp.where(jnp.moveaxis(chosen, source, target), jnp.moveaxis(found, source, target), held_rows)
+
+
+def _with_rows(dense: Any, indices: tuple[np.ndarray, ...], rows: Any) -> Any:
+    def replaced(dense: Any, rows: Any) -> Any:
+        return dense.at[indices].set(rows, unique_indices=True, indices_are_sorted=True)
+
+    spec = explicit_spec(dense)
+    # Zeros that are to be filled have no split of their own, and take that of the rows.
+    return with_spec(replaced, spec if any(spec) else (*[None] * len(indices), *explicit_spec(rows)[1:]), dense, rows)
 
 
 _LAYOUTS: weakref.WeakKeyDictionary[StaticMask, _Layout] = weakref.WeakKeyDictionary()
@@ -90,7 +110,9 @@ class CompactStorage(ArrayStorage):
                 'Pass mask=, or use storage="array".'
             )
         rules = rules.replace(mask=StaticMask.of(mask, raw.shape))
-        return self.with_raw((), rules, raw), rules
+        # `custom_gradient` finds a mask as a hold on the array that its function captured.
+        held = hold(raw, rules.replace(frozen=False).trainable(raw))
+        return self.with_raw((), rules, held), rules
 
     def with_raw(self, leaves: Leaves, rules: Rules, raw: Any) -> Leaves:
         layout = _layout(rules)
@@ -113,7 +135,7 @@ class CompactStorage(ArrayStorage):
         if isinstance(held, jax.ShapeDtypeStruct):
             return held
         stacked = held.ndim - len(layout.value_shape)  # by vmap, or in a Jacobian
-        if stacked < 0 or (entries.shape[stacked:], held.shape[stacked:]) != (layout.entries_shape, layout.value_shape):
+        if stacked < 0 or not layout.fits(entries.shape[stacked:], held.shape[stacked:]):
             assert rules.mask is not None
             raise SlicedMaskError.of(rules.mask, held.shape)
         scatter = layout.scatter
@@ -125,8 +147,7 @@ class CompactStorage(ArrayStorage):
         return self.unpack(self.guard(leaves, rules), rules)
 
     def _whole(self, leaves: Leaves, rules: Rules) -> bool:
-        layout = _layout(rules)
-        return (leaves[0].shape, leaves[1].shape) == (layout.entries_shape, layout.shape)
+        return leaves[1].ndim > 0 and _layout(rules).fits(leaves[0].shape, leaves[1].shape)
 
     def take(self, leaves: Leaves, rules: Rules, index: Any, present: Present) -> Any | None:
         ids, *rest = index if isinstance(index, tuple) and index else (index,)
@@ -137,7 +158,12 @@ class CompactStorage(ArrayStorage):
         entries, held = self.guard(leaves, rules)
         ids = jnp.asarray(ids)
         constrain = rules.constraint.forward if rules.constraint else lambda rows: rows
-        rows = _layout(rules).rows(present(entries), hold(constrain(jnp.asarray(held)[ids]), NOTHING), ids)
+
+        def look_up(entries: Any, held: Any, ids: Any) -> Any:
+            return _layout(rules).rows(entries, hold(constrain(held[ids]), NOTHING), ids)
+
+        spec = lookup_spec(held, ids)
+        rows = with_spec(look_up, spec, present(entries), jnp.asarray(held), ids)
         return rows[(*[slice(None)] * ids.ndim, *rest)]
 
     def matmul(self, leaves: Leaves, rules: Rules, other: Any, present: Present) -> Any | None:
@@ -147,7 +173,7 @@ class CompactStorage(ArrayStorage):
             return None
         entries, held = self.guard(leaves, rules)
         # The same operator as on the dense table, with the trainable rows of the product replaced.
-        return jnp.matmul(held, other).at[layout.indices].set(present(entries) @ other, unique_indices=True)
+        return _with_rows(jnp.matmul(held, other), layout.indices, present(entries) @ other)
 
     def trained(self, leaves: Leaves, rules: Rules) -> Any:
         return leaves[0]

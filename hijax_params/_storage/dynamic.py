@@ -15,6 +15,7 @@ from .. import _compat
 from .._hold import hold, hold_marked, tied
 from .._masks import as_booleans, broadcasts
 from .._rules import NOTHING, Rules
+from .._sharding import sharded_like
 from .array import ArrayStorage, Leaves
 
 # The smallest normal float16: it survives that cast, and adds next to nothing to a norm over all leaves.
@@ -29,7 +30,8 @@ class DynamicMaskStorage(ArrayStorage):
         trainable = as_booleans(True if mask is None else mask, raw.shape)
         if isinstance(raw, jax.ShapeDtypeStruct):
             return (raw, raw.update(dtype=jnp.bfloat16)), rules
-        return (tied(raw, trainable), jnp.where(trainable, jnp.zeros_like(raw, jnp.bfloat16), _HELD)), rules
+        held = jnp.where(trainable, jnp.zeros_like(raw, jnp.bfloat16), _HELD)
+        return (tied(raw, trainable), sharded_like(held, raw)), rules
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         return self.raw(leaves, rules), hold(leaves[1], NOTHING)

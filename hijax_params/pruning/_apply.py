@@ -16,7 +16,7 @@ from .._options import to_raw
 from .._param import Param, from_leaves
 from .._sites import Site, Sites, Tree
 from .._storage import takes_dynamic_masks
-from ._entries import Entries, array_for, by_path, raw_zero
+from ._entries import Entries, array_for, by_path, mask_of, raw_zero
 from ._select import Masks
 
 
@@ -78,7 +78,7 @@ def apply(tree: Tree, masks: Tree) -> Tree:
 
     def pruned(site: Site) -> tuple[Any, Any]:
         param, mask = site.param, kept[site.identity]
-        old = param.mask
+        old = mask_of(param)
         return jnp.where(mask, param.raw, raw_zero(param)), mask if old is None else _both(old, mask, param)
 
     return changed(sites, chosen, pruned)

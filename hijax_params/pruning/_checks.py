@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import jax
@@ -9,24 +10,38 @@ import numpy as np
 
 from .. import _paths
 from .._compat import Tracer
+from .._hold import tied
+from .._sharding import spans_devices
+from .._sites import Site
 
 
-def require(condition: Any, number: Any, message: str, path: str = "") -> Any:
-    """Return the scalar `number`, or raise `message.format(number)`: now if `condition` is known, else at run time."""
+def require(condition: Any, fraction: Any, message: str, site: Site | None = None) -> Any:
+    """Return `fraction`, or raise `message.format(fraction)`: now if `condition` is known, or else at run time.
 
-    def checked(condition: Any, number: Any) -> Any:
-        if not condition:
-            with _paths.at(path):
-                raise ValueError(message.format(np.asarray(number)[()]))
-        return number
+    A program on several devices cannot raise: one device would stop, and the others would wait for it for ever.
+    It logs the error, and goes on with a fraction of zero, which prunes nothing.
+    """
+    is_traced = isinstance(condition, Tracer)
+    can_raise = not (is_traced and spans_devices(condition, *([] if site is None else [site.param.raw])))
+    path = "" if site is None else site.path
 
-    if not isinstance(condition, Tracer):
-        return checked(condition, number)
+    def checked(condition: Any, fraction: Any) -> Any:
+        if condition:
+            return fraction
+        error = ValueError(message.format(np.asarray(fraction)[()]))
+        _paths.name_in(error, path)
+        if can_raise:
+            raise error
+        logging.getLogger("hijax_params").error("Nothing was pruned: %s", error)
+        return np.zeros_like(fraction)
+
+    if not is_traced:
+        return checked(condition, fraction)
+    fraction = tied(fraction, condition)
 
     def on_host() -> Any:
-        like = jax.ShapeDtypeStruct((), number.dtype)
-        return jax.numpy.where(
-            condition, number, jax.pure_callback(checked, like, condition, number, vmap_method="sequential")
-        )
+        like = jax.ShapeDtypeStruct((), fraction.dtype)
+        return tied(jax.pure_callback(checked, like, condition, fraction, vmap_method="sequential"), fraction == 0)
 
-    return jax.lax.cond(condition, lambda: number, on_host)
+    # The callback tests the condition again, because vmap runs both branches.
+    return jax.lax.cond(condition, lambda: fraction, on_host)

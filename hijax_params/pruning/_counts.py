@@ -14,19 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compat import Tracer
+from .._sites import Site
 from ._checks import require
 
 WHOLE = 10**7
 
 
-def checked_fraction(fraction: Any, name: str, path: str = "") -> Any:
+def checked_fraction(fraction: Any, name: str, site: Site | None = None) -> Any:
     """`fraction` as a float32 scalar, or an error. A traced one is checked when it runs."""
     number = fraction if isinstance(fraction, Tracer) else np.asarray(fraction)
     if number.ndim or not any(jnp.issubdtype(number.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"the {name} must be one number from 0 to 1, but it is {fraction!r}.")
     message = f"the {name} is {{}}, which is outside [0, 1]. Pass a fraction, such as 0.9 for 90%."
     number = jax.lax.stop_gradient(number) if isinstance(number, Tracer) else number
-    return require((number >= 0) & (number <= 1), number, message, path).astype(np.float32)
+    return require((number >= 0) & (number <= 1), number, message, site).astype(np.float32)
 
 
 def parts(fraction: Any) -> jax.Array:

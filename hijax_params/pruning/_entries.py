@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from .. import _paths
+from .. import _paths, _slicing
 from .._param import Param
-from .._sites import Site, Sites, Tree, Where, is_site, open_node
+from .._sites import Site, Sites, Tree, Where
+
+
+def mask_of(param: Param) -> Any | None:
+    """`param.mask`, or the part of a static mask that belongs to this block or slice of the value."""
+    static = param._rules.mask
+    return param.mask if static is None else _slicing.require(static, param._storage.like(param._leaves))
 
 
 class Entries(NamedTuple):
@@ -19,7 +26,7 @@ class Entries(NamedTuple):
 
     @classmethod
     def of(cls, param: Param) -> Entries:
-        mask = param.mask
+        mask = mask_of(param)
         return cls(jax.lax.stop_gradient(param.value), True if mask is None else mask, param.frozen)
 
     @property
@@ -64,17 +71,17 @@ def by_path(arrays: Tree, sites: Sites, name: str) -> dict[str, Any]:
     """`arrays` as `{path: array}`. They may also come as a tree that is nested like that of `sites`."""
     paths = {site.path: site.is_parameter for site in sites.all}
     found = {}
-
-    def is_array(keys: Any, node: Any) -> bool:  # a mask may be nested lists
-        return is_site(node) or (isinstance(node, list | tuple) and _paths.path_of(keys) in paths)
-
-    for keys, node in jax.tree.leaves_with_path(arrays, is_leaf=is_array, is_leaf_takes_path=True):
-        path = _paths.path_of(keys)
-        if path not in paths:
-            near = _paths.nearest(path, [site.path for site in sites.parameters])
-            raise ValueError(f"the {name} have the path {path!r}, which is not in the tree. {near}")
-        if paths[path]:  # integers and the like are left alone
-            found[path] = open_node(node)
+    if "" in paths and not isinstance(arrays, Mapping):  # the tree is one parameter
+        arrays = {"": arrays}
+    if isinstance(arrays, Mapping):  # nested lists at a parameter's path are one array
+        found = {str(key): x for key, x in arrays.items() if isinstance(x, list | tuple) and paths.get(str(key))}
+        arrays = {key: x for key, x in arrays.items() if str(key) not in found}
+    for site in Sites(arrays).all:
+        if site.path not in paths:
+            near = _paths.nearest(site.path, [site.path for site in sites.parameters])
+            raise ValueError(f"the {name} have the path {site.path!r}, which is not in the tree. {near}")
+        if paths[site.path]:  # integers and the like are left alone
+            found[site.path] = site.leaf
     return found
 
 

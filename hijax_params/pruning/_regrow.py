@@ -33,7 +33,7 @@ def regrow(tree: Tree, fraction: Any, *, gradients: Tree, where: Where = None) -
     if not chosen:
         raise ValueError("no selected parameter has a mask, so nothing can regrow. Prune first, with hp.pruning.apply.")
     with _paths.at(chosen[0].path):
-        fraction = checked_fraction(fraction, "fraction", chosen[0].path)
+        fraction = checked_fraction(fraction, "fraction", chosen[0])
     given = by_path(gradients, sites, "gradients")
 
     def traded(site: Site) -> tuple[Any, Any]:
@@ -44,7 +44,7 @@ def regrow(tree: Tree, fraction: Any, *, gradients: Tree, where: Where = None) -
                 "Pass gradients=hp.pruning.dense_gradient(loss, tree)."
             )
         sizes, slopes = jnp.abs(entries.value), jnp.abs(jax.lax.stop_gradient(array_for(site, given, "gradients")))
-        checked = without_nan(jnp.maximum(sizes, slopes), entries.protected, fraction, site.path)
+        checked = without_nan(jnp.maximum(sizes, slopes), entries.protected, fraction, site)
         dropped, mask = _traded(entries, sizes, slopes, checked)
         return jnp.where(dropped, raw_zero(param), param.raw), mask
 

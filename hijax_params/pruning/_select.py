@@ -38,7 +38,7 @@ class Selection:
         self._pools: list[tuple[list[Site], Any]] = []
         for group, fraction in self._groups(chosen, sparsity):
             with _paths.at(group[0].path):
-                fraction = self._checked(fraction, group[0].path)
+                fraction = self._checked(fraction, group[0])
             self._pools += [(group, fraction)] if scope == "global" else [([site], fraction) for site in group]
         for site in (site for pool, _ in self._pools for site in pool):
             with _paths.at(site.path):
@@ -64,13 +64,13 @@ class Selection:
             raise ValueError(f"the sparsities for {list(sparsity)} name no parameter that is selected and not frozen.")
         return [(group, sparsity[glob]) for glob, group in groups.items()]
 
-    def _checked(self, sparsity: Any, path: str) -> Any:
+    def _checked(self, sparsity: Any, site: Site) -> Any:
         full = self.pattern.full_sparsity
-        sparsity = checked_fraction(full if sparsity is None else sparsity, "sparsity", path)
+        sparsity = checked_fraction(full if sparsity is None else sparsity, "sparsity", site)
         if full is None:
             return sparsity
         message = f"the sparsity is {{}}, but the pattern allows at most {full:.7g}. Leave it out to get that."
-        return require(sparsity <= full + 1e-7, sparsity, message, path)
+        return require(sparsity <= full + 1e-7, sparsity, message, site)
 
     def masks(self, score: Callable[[Site, jax.Array], Any]) -> Masks:
         """Drop the lowest of `score(site, value)` in each pool."""
@@ -81,15 +81,15 @@ class Selection:
                 with _paths.at(site.path):
                     entries.append(Entries.of(site.param))
                     scores.append(jax.lax.stop_gradient(score(site, entries[-1].value)))
-                sparsity = without_nan(scores[-1], entries[-1].pruned | entries[-1].protected, sparsity, site.path)
+                sparsity = without_nan(scores[-1], entries[-1].pruned | entries[-1].protected, sparsity, site)
             masks |= zip((site.path for site in pool), _kept(entries, scores, sparsity, self.pattern), strict=True)
         return masks
 
 
-def without_nan(scores: Any, ignored: Any, fraction: Any, path: str) -> Any:
+def without_nan(scores: Any, ignored: Any, fraction: Any, site: Site) -> Any:
     """`fraction`, once it is known that no score which matters is NaN."""
     message = "a score is NaN, so the entries cannot be ranked. Look for NaN in the values, the loss or the scores."
-    return require(_all_numbers(scores, ignored), fraction, message, path)
+    return require(_all_numbers(scores, ignored), fraction, message, site)
 
 
 @jax.jit

@@ -7,6 +7,9 @@ differentiation tracers, so even code that takes them out with `jax.tree.leaves`
 from __future__ import annotations
 
 import copy
+import dataclasses
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -47,9 +50,8 @@ class Param(ArrayLike):
     """
 
     # `_unguarded` and `_trace` are set by the constructor and by assignments only: unflatten must stay cheap.
-    __slots__ = ("__weakref__", "_leaves", "_rules", "_trace", "_unguarded")
-    _leaves: Leaves
-    _rules: Rules
+    __slots__ = ("__weakref__", "_flat", "_trace", "_unguarded")
+    _flat: tuple[Any, Rules]  # what flattening returns, so that it needs no call into Python
 
     def __init__(
         self,
@@ -67,7 +69,10 @@ class Param(ArrayLike):
 
     def _start(self, leaves: Leaves, rules: Rules) -> Param:
         self._trace = _compat.current_trace()
-        self._unguarded, self._leaves, self._rules = leaves, storage_for(rules).guard(leaves, rules), rules
+        return self._set(leaves, rules)
+
+    def _set(self, leaves: Leaves, rules: Rules) -> Param:
+        self._flat, self._unguarded = _flat(storage_for(rules).guard(leaves, rules), rules), leaves
         return self
 
     def _assign(self, leaves: Leaves, rules: Rules) -> None:
@@ -81,8 +86,16 @@ class Param(ArrayLike):
                     'its trace. Use storage="ref" to assign in place, or pass the Param in and return it, '
                     "or make a new one with p.replace(value=...)."
                 )
-        guarded = self._storage.guard(leaves, rules)
-        self._unguarded, self._leaves, self._rules = leaves, guarded, rules
+        self._set(leaves, rules)
+
+    @property
+    def _leaves(self) -> Leaves:
+        leaves = self._flat[0]
+        return leaves.leaves if type(leaves) is _OnRequest else leaves
+
+    @property
+    def _rules(self) -> Rules:
+        return self._flat[1]
 
     @property
     def _storage(self) -> ArrayStorage:
@@ -297,39 +310,34 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-def is_param(x: object) -> bool:
-    """Whether `x` is a Param. Pass it as `is_leaf=` to map over whole Params and not their bare leaves.
-
-    >>> params = {"a": hp.Param(0.0, frozen=True), "b": hp.Param(0.0)}
-    >>> grads = jax.tree.map(jax.grad(jnp.sin), params, is_leaf=hp.is_param)
-    >>> print(grads["a"].raw, grads["b"].raw)
-    0.0 1.0
-    """
-    return isinstance(x, Param)
-
-
 def from_raw(raw: Any, options: dict[str, Any]) -> Param:
     """Make a Param from its unconstrained numbers and any of its constructor's options. Pickles name this."""
     return Param(raw).replace(raw=raw, **options)
 
 
-# jit calls these two for each Param of each call.
+@dataclasses.dataclass(slots=True)
+class _OnRequest:
+    """Leaves that their storage hands out anew each time that JAX flattens the Param."""
+
+    leaves: Leaves
+    storage: ArrayStorage
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.storage.flatten(self.leaves)
 
 
-def _flatten(param: Param) -> tuple[Leaves, Rules]:
-    rules = param._rules
-    if rules.storage == "array":
-        return param._leaves, rules
-    return storage_for(rules).flatten(param._leaves), rules
+def _flat(leaves: Leaves, rules: Rules) -> tuple[Any, Rules]:
+    storage = storage_for(rules)
+    return leaves if type(storage).flatten is ArrayStorage.flatten else _OnRequest(leaves, storage), rules
 
 
 def from_leaves(rules: Rules, leaves: Any) -> Param:
+    """Unflatten. jit calls this for each Param that it returns, at each call."""
     param = _new(Param)
-    param._rules = rules
     if type(leaves[0]) is _CONCRETE_ARRAY and rules.storage == "array":
-        param._leaves = leaves
+        param._flat = leaves, rules
     else:
-        param._leaves = storage_for(rules).unflatten(tuple(leaves), rules)
+        param._flat = _flat(storage_for(rules).unflatten(tuple(leaves), rules), rules)
     return param
 
 
@@ -339,4 +347,4 @@ def _flatten_with_keys(param: Param) -> tuple[list[tuple[Any, Any]], Rules]:
 
 
 _new, _CONCRETE_ARRAY = object.__new__, _compat.CONCRETE_ARRAY
-jax.tree_util.register_pytree_with_keys(Param, _flatten_with_keys, from_leaves, _flatten)
+jax.tree_util.register_pytree_with_keys(Param, _flatten_with_keys, from_leaves, operator.attrgetter("_flat"))

@@ -130,8 +130,7 @@ def _count(booleans: jax.Array | np.ndarray) -> int:
 
 def _row(site: Site) -> Row:
     param: Param = site.param
-    raw, mask = param.raw, param.mask
-    is_abstract = isinstance(raw, jax.ShapeDtypeStruct)
+    mask, is_abstract = param.mask, isinstance(param._leaves[0], jax.ShapeDtypeStruct)
     trainable = param.size if is_abstract and param.dynamic_mask and not param.frozen else _count(param.trainable)
     pruned = 0 if is_abstract or trainable == param.size else _count((param.value == 0) & ~param.trainable)
     rules = ["frozen"] if param.frozen else []

@@ -1,0 +1,46 @@
+# Each target sets up what it needs in $(VENV). Only Python 3.11 or newer and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+WORKERS ?= auto
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-long test-torch test-install lint bench gpt2 clean
+
+demo: $(VENV)/has-examples
+	$(BIN)/python -m examples.fine_tune
+
+test: $(VENV)/has-dev
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile
+
+test-long: $(VENV)/has-dev
+	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS) -m hypothesis --hypothesis-show-statistics
+
+test-torch: $(VENV)/has-dev $(VENV)/has-torch
+	$(BIN)/python -m pytest -q tests/against_torch.py
+
+test-install: $(VENV)/has-dev
+	$(BIN)/python -m pytest -q tests/installation.py
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/has-dev
+	$(BIN)/python -m benchmarks.training
+
+gpt2: $(VENV)/has-gpt2
+	$(BIN)/python -m examples.new_tokens
+
+clean:
+	rm -rf .venv .venv-* dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[$*]" $(PINS)
+	touch $@

@@ -1,0 +1,159 @@
+"""What a training step costs, against hand-partitioned JAX and three peers.
+
+Run all jobs with `make bench`, or some with `python -m benchmarks.training overhead rows`.
+"""
+
+import dataclasses
+import functools
+import platform
+import statistics
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import contenders
+from benchmarks.contenders import Job, normal
+from benchmarks.timing import interleaved, print_table
+
+PEERS = {"optax": contenders.with_optax, "Equinox": contenders.with_equinox, "NNX": contenders.with_nnx}
+
+
+def first_step(run):
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def compare(title, makers, *, rounds, calls, different=()):
+    """The first maker is the baseline. All but those in `different` must reach the same loss."""
+    runs = {name: make() for name, make in makers.items()}
+    compile_times = {name: first_step(run) for name, run in runs.items()}
+    seconds = interleaved(runs, rounds=rounds, calls=calls)
+    losses = {name: float(run()) for name, run in runs.items()}
+    same = [loss for name, loss in losses.items() if name not in different]
+    np.testing.assert_allclose(same, same[0], rtol=1e-2, err_msg=f"the contenders disagree: {losses}")
+    limit = next(iter(seconds.values()))
+    print(f"### {title}\n")
+    print_table(
+        ["", "ratio", "step (ms)", "first step (s)", "optimizer state (bytes)", "loss"],
+        [
+            [name, f"{t / limit:.2f}", f"{t * 1e3:.3g}", f"{compile_times[name]:.2f}"]
+            + [f"{runs[name].state_bytes:,}", f"{losses[name]:.4g}"]
+            for name, t in seconds.items()
+        ],
+    )
+
+
+def everyone(job, **ours):
+    return {
+        name: functools.partial(make, job) for name, make in {"by hand": contenders.by_hand, **PEERS, **ours}.items()
+    }
+
+
+def network(layers, width, frozen, batch):
+    def loss(params, data):
+        x, y = data
+        for name in sorted(params):
+            x = x + jnp.tanh(x @ params[name]) / layers
+        return jnp.mean((x - y) ** 2)
+
+    params = {f"w{i:04}": normal(i, width, width, scale=width**-0.5) for i in range(layers)}
+    data = tuple(jnp.array(normal(layers + i, batch, width)) for i in range(2))
+    return Job(params, loss, data, frozenset(name for i, name in enumerate(params) if frozen(i)))
+
+
+def overhead():
+    job = network(200, 8, lambda i: i % 2 == 0, batch=4)
+    compare("200 parameters of 8x8, half frozen", everyone(job, ours=contenders.ours), rounds=41, calls=20)
+
+
+def storages():
+    job = network(200, 8, lambda i: i % 2 == 0, batch=4)
+    masked = dataclasses.replace(job, masks=dict.fromkeys(job.params, True))
+    makers = {
+        "by hand": lambda: contenders.by_hand(job),
+        "array": lambda: contenders.ours(job),
+        "array, dynamic masks": lambda: contenders.ours(masked, dynamic_mask=True),
+        "compact": lambda: contenders.ours(masked, storage="compact"),
+        "hijax": lambda: contenders.ours(job, storage="hijax"),
+        "ref, with Trainer": lambda: contenders.ours_in_place(job),
+    }
+    compare("The same job in each storage", makers, rounds=15, calls=10)
+
+
+def frozen_body():
+    job = network(12, 768, lambda i: i < 11, batch=32)
+    compare("12 layers of 768x768, 11 frozen, batch 32", everyone(job, ours=contenders.ours), rounds=61, calls=5)
+
+
+def rows():
+    size, count, rng = 50257, 64, np.random.default_rng(0)
+    chosen = np.sort(rng.choice(size, count, replace=False))
+    mask = np.isin(np.arange(size), chosen)
+    ids = np.concatenate([rng.choice(chosen, 256), rng.integers(size, size=256)])
+    table, batch = normal(0, size, 256), (jnp.array(ids), jnp.array(normal(1, 512, 256)))
+    job = Job(
+        {"table": table}, lambda p, b: jnp.mean((p["table"][b[0]] - b[1]) ** 2), batch, masks={"table": mask[:, None]}
+    )
+    slot = np.where(mask, np.cumsum(mask) - 1, -1).astype(np.int32)
+
+    def split_loss(params, batch):
+        ids, target = batch
+        slots = jnp.asarray(slot)[ids]
+        return jnp.mean((jnp.where(slots[:, None] >= 0, params["rows"][slots], params["rest"][ids]) - target) ** 2)
+
+    split = Job({"rows": table[chosen], "rest": table}, split_loss, batch, frozenset({"rest"}))
+    makers = everyone(job, ours=functools.partial(contenders.ours, storage="compact"))
+    makers["by hand"] = lambda: contenders.by_hand(split)
+    compare("64 trainable rows of 50257x256, 512 lookups", makers, rounds=21, calls=20)
+
+
+def pruned():
+    dense = network(12, 768, lambda i: False, batch=32)
+    masks = {name: np.abs(w) > np.quantile(np.abs(w), 0.9) for name, w in dense.params.items()}
+    job = dataclasses.replace(dense, params={name: w * masks[name] for name, w in dense.params.items()}, masks=masks)
+    makers = {
+        "unpruned, by hand": lambda: contenders.by_hand(dense),
+        **{name: functools.partial(make, job) for name, make in PEERS.items()},
+        "ours, static mask": lambda: contenders.ours(job),
+        "ours, dynamic mask": lambda: contenders.ours(job, dynamic_mask=True),
+    }
+    compare("12 layers of 768x768, 90% pruned", makers, rounds=31, calls=2, different=["unpruned, by hand"])
+
+
+def compilation(sizes=(250, 500, 1000, 2000), repeats=3):
+    makers = {
+        "plain arrays": lambda job: contenders.by_hand(dataclasses.replace(job, frozen=frozenset())),
+        "Params": lambda job: contenders.ours(dataclasses.replace(job, frozen=frozenset())),
+        "by hand, half frozen": contenders.by_hand,
+        "Params, half frozen": contenders.ours,
+    }
+
+    def loss(params, x):
+        return jnp.stack([jnp.sum(jnp.tanh(x @ w)) for w in params.values()]).sum()
+
+    table = []
+    for size in sizes:
+        job = dataclasses.replace(network(size, 8, lambda i: i % 2 == 0, batch=4), loss=loss, batch=jnp.ones((4, 8)))
+        samples = {name: [] for name in makers}
+        for _ in range(repeats):
+            for name, make in makers.items():
+                jax.clear_caches()
+                samples[name].append(first_step(make(job)))
+        seconds = [statistics.median(times) for times in samples.values()]
+        table.append([size, *(f"{t:.1f} s ({t / seconds[0]:.2f})" for t in seconds)])
+    print("### Trace and compile\n")
+    print_table(["parameters", *makers], table)
+
+
+JOBS = {job.__name__: job for job in (overhead, storages, frozen_body, rows, pruned, compilation)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - JOBS.keys():
+        sys.exit(f"There is no job {unknown.pop()!r}. The jobs are {', '.join(JOBS)}.")
+    print(f"Python {platform.python_version()}, jax {jax.__version__}, {jax.devices()[0].device_kind}\n")
+    for name in sys.argv[1:] or JOBS:
+        JOBS[name]()

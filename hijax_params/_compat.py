@@ -13,9 +13,10 @@ from types import FrameType
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, core, hijax, source_info_util
 from jax._src.array import ArrayImpl
-from jax._src.interpreters import ad, partial_eval
+from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.state import discharge
 from jax._src.state import types as state_types
 
@@ -50,9 +51,13 @@ def recording_reads() -> Iterator[None]:
         _RECORDING.reset(token)
 
 
+def is_recording() -> bool:
+    return _RECORDING.get()
+
+
 def is_guarded(leaf: object) -> bool:
     """Whether a read of a Param's `leaf` may skip the rules, which a differentiation tracer met on its way in."""
-    return isinstance(leaf, _DIFFERENTIATION_TRACERS) and not _RECORDING.get()
+    return isinstance(leaf, _DIFFERENTIATION_TRACERS) and not is_recording()
 
 
 def is_forward_mode(x: object) -> bool:
@@ -206,7 +211,15 @@ def operation(equation: Any) -> Any:
     return params["name"] if name == "jit" else params.get("_prim", name)
 
 
-def vary_like(x: Any, like: Any) -> Any:
-    """`x`, varying over each `shard_map` axis that the type `like` varies over, as a loop's carry must."""
-    missing = like.mat.varying - jax.typeof(x).mat.varying
+def vary_like(x: Any, *types: Any) -> Any:
+    """`x`, varying over each `shard_map` axis that one of `types` varies over, as a loop's carry must."""
+    missing = {axis for like in types for axis in like.mat.varying} - jax.typeof(x).mat.varying
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def without_numpy(x: Any) -> Any:
+    """`x`, or a copy if it is a NumPy array under `vmap`, on which `custom_vjp` fails in jax 0.12."""
+    inner = x
+    while isinstance(inner, batching.BatchTracer):
+        inner = inner.val
+    return x.copy() if inner is not x and isinstance(inner, np.ndarray) else x

@@ -115,7 +115,7 @@ def _with_rule(
     for at in traced.feeding_main():
         if isinstance(values[at], _compat.Tracer) and id(values[at]) not in accounted_for:
             values[at] = _not_differentiated(values[at])
-    leaves = primitive(values, params, arrays)
+    leaves = primitive(*jax.tree.map(_compat.without_numpy, (values, params, arrays)))
     if body.writes:
         traced.commit(body.whole(*jax.lax.stop_gradient((traced.values, params, arrays)))[1])
     return body.main_treedef.unflatten(leaves)
@@ -172,7 +172,7 @@ def _fitted(given: Any, like: tuple[Any, ...], source: str, *, gradient: bool = 
         parts = [fit(*pair) for pair in zip(theirs, ours, strict=True)]
         return None if any(part is None for part in parts) else [leaf for part in parts for leaf in part or ()]
 
-    leaves = fit(given, like)
+    leaves = None if given is None else fit(given, like)
     if leaves is None:
         names = "(d_params, *d_args)" if gradient else "(params, *args)"
         raise TypeError(

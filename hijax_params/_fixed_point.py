@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from . import _compat, _paths
+from ._hold import select
 from ._iteration import FixedPointInfo, Limits, find_fixed_point, solve_linear
 from ._lifted import Lifted
 from ._runtime_error import raise_if
@@ -87,7 +88,8 @@ def fixed_point(
 
     def tangent_solve(matvec: Callable[[Tree], Tree], b: Tree) -> Tree:
         # `matvec` is the same map, but may evaluate `fn` anew in each step. It serves for higher derivatives only.
-        return jax.lax.custom_linear_solve(matvec, b, lambda _, b: solve(push, b), lambda _, b: solve(pull, b))
+        solves = (lambda _, b: solve(push, b), lambda _, b: solve(pull, b))
+        return _tied(jax.lax.custom_linear_solve(lambda u: _tied(matvec(_tied(u))), _tied(b), *solves))
 
     push = jax.linearize(functools.partial(_defect, constant_fn), solution)[1]
 
@@ -121,6 +123,18 @@ def _defect(fn: Callable[[Tree], Tree], z: Tree) -> Tree:
     return jax.tree.map(jnp.subtract, z, fn(z))
 
 
+def _tied(tree: Tree) -> Tree:
+    """`tree`, with each leaf formally dependent on all the others. XLA removes those terms.
+
+    `custom_linear_solve` cannot be transposed if the tangent of one leaf is a symbolic zero and another's is not.
+    """
+    leaves = jax.tree.leaves(tree)
+    if len(leaves) == 1:
+        return tree
+    zero = select(False, sum(leaf.real.sum().astype(jnp.float32) for leaf in leaves))
+    return jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), tree)
+
+
 def _traced(fn: Callable[[Tree], Any], z0: Tree, has_aux: bool) -> tuple[Lifted, Tree]:
     """`fn` lifted, and `z0` with the types that `fn` maps to themselves."""
 
@@ -137,10 +151,8 @@ def _traced(fn: Callable[[Tree], Any], z0: Tree, has_aux: bool) -> tuple[Lifted,
     for _ in range(len(jax.tree.leaves(z0)) + 2):  # each round can pass a wider type on to one more leaf
         lifted = Lifted(pair, z0)
         leaves, treedef = jax.tree.flatten(z0)
-        new = [
-            _compat.vary_like(jax.lax.convert_element_type(x, like.dtype), like)
-            for x, like in zip(leaves, lifted.out_types, strict=False)
-        ]
+        types = lifted.out_types[: len(leaves)]
+        new = [_compat.vary_like(x.astype(like.dtype), *types) for x, like in zip(leaves, types, strict=True)]
         z0 = treedef.unflatten(new)
         if all(a.dtype == b.dtype and jax.typeof(a).mat == jax.typeof(b).mat for a, b in zip(leaves, new, strict=True)):
             break

@@ -41,6 +41,7 @@ class Limits:
         return cls(tol or eps**0.75, tol or eps, atol, eps, max_steps)
 
 
+@jax.jit
 def _size(x: Any) -> Any:
     """The largest magnitude, or NaN if there is one: XLA's maximum may skip it. There is no square to overflow."""
     magnitude = jnp.abs(x)
@@ -80,8 +81,8 @@ def find_fixed_point(
     fn: Callable[[Tree], Tree], z0: Tree, limits: Limits, solver: Callable[[Any, Tree], Tree] | None
 ) -> tuple[Tree, FixedPointInfo]:
     """The residual is `|fn(z) - z| / |z|` in the worst leaf."""
-    # A leaf that tends to zero has no size of its own to be measured against, so its start gives one.
-    floors = jax.tree.map(lambda x: limits.eps * _size(x), z0)
+    # A leaf that tends to zero has no size to be measured against. It counts as zero far below where it started.
+    floors = jax.tree.map(lambda x: limits.eps**3 * _size(x), z0)
 
     def relative(old: Any, new: Any, floor: Any) -> Any:
         change = _size(new - old)

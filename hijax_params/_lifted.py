@@ -111,6 +111,8 @@ class Lifted:
         steps = _steps.opened(body.steps, _is_hold, control_flow=True)
         steps = _steps.needed(steps, body.main_outputs, effects=True)[0]
         uses = _uses(steps, list(given), body.main_outputs)
+        unfrozen = [s for s in steps if not (_is_hold(s.equation) and _compat.operation(s.equation) == "_hold_all")]
+        reachable = _steps.needed(unfrozen, body.main_outputs, effects=False)[1]
 
         def trainable(guard: Step) -> Any:
             return _TRAINABLE[_compat.operation(guard.equation)](
@@ -120,7 +122,9 @@ class Lifted:
         parameters = {}
         for at, x in enumerate(self.values):
             if uses[at] and is_inexact(x):
-                if all(uses[at]):
+                if body.inputs[at] not in reachable:
+                    x = hold(x, NOTHING)
+                elif all(uses[at]):
                     masks = (functools.reduce(operator.and_, map(trainable, guards)) for guards in uses[at])
                     x = hold(x, functools.reduce(operator.or_, masks))
                 parameters[at] = x

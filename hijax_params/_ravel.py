@@ -36,26 +36,46 @@ class Unravel:
             for position in positions
         ]
 
-    def _vector(self) -> jax.Array:
-        parts = [jnp.ravel(self._params[site].raw)[where] for site, where in self._positions.items() if where.size]
-        return jnp.concatenate(parts) if parts else jnp.zeros(0)
+    @functools.cached_property
+    def dtypes(self) -> list[np.dtype]:
+        """For each position of the vector, the dtype of its parameter. The vector has the widest of them."""
+        return [self._params[site].dtype for site, positions in self._positions.items() for _ in positions]
 
-    def __call__(self, vector: Any) -> Tree:
+    def values(self, vector: Any) -> jax.Array:
+        """`vector` in the units of `.value`: the numbers that the rows of `hp.covariance` are about."""
+        constraints = (self._params[site].constraint for site in self._positions)
+        pairs = zip(constraints, self._split(vector).values(), strict=False)
+        return _joined([part if constraint is None else constraint.forward(part) for constraint, part in pairs])
+
+    def _vector(self) -> jax.Array:
+        return _joined([jnp.ravel(self._params[site].raw)[where] for site, where in self._positions.items()])
+
+    def _split(self, vector: Any) -> dict[Site, jax.Array]:
         vector = jnp.asarray(vector)
         if vector.shape != (self._ends[-1],):
             raise ValueError(
                 f"the vector has shape {vector.shape}, but the tree has {self._ends[-1]} trainable entries. "
                 "After changing a flag or a mask, call hp.ravel again."
             )
-        parts = dict(zip(self._params, jnp.split(vector, self._ends[1:-1]), strict=False))
+        return {
+            site: (part if jnp.issubdtype(param.dtype, jnp.complexfloating) else part.real).astype(param.dtype)
+            for (site, param), part in zip(self._params.items(), jnp.split(vector, self._ends[1:-1]), strict=False)
+        }
+
+    def __call__(self, vector: Any) -> Tree:
+        parts = self._split(vector)
 
         def filled(site: Site) -> Any:
-            param, part = self._params[site], parts[site]
-            part = (part if jnp.issubdtype(param.dtype, jnp.complexfloating) else part.real).astype(param.dtype)
-            raw = jnp.ravel(param.raw).at[self._positions[site]].set(part, unique_indices=True).reshape(param.shape)
+            param, positions = self._params[site], self._positions[site]
+            raw = jnp.ravel(param.raw).at[positions].set(parts[site], unique_indices=True).reshape(param.shape)
             return param.replace(raw=raw) if isinstance(site.leaf, Param) else raw
 
         return self._sites.map(filled, self._params)
+
+
+def _joined(parts: list[jax.Array]) -> jax.Array:
+    parts = [part for part in parts if part.size]  # a held parameter has no say in the dtype
+    return jnp.concatenate(parts) if parts else jnp.zeros(0)
 
 
 def _trainable_positions(param: Param) -> np.ndarray:
@@ -71,8 +91,9 @@ def _trainable_positions(param: Param) -> np.ndarray:
 def ravel(tree: Tree) -> tuple[jax.Array, Unravel]:
     """Return the trainable entries of `tree` as a vector, in tree order, and the function that puts one back.
 
-    The entries are `.raw`, so a solver needs no bounds for constrained Params. `unravel.entries` names them. Ref
-    Params come back with array storage, so that the result can be differentiated.
+    The entries are `.raw`, so a solver needs no bounds for constrained Params. `unravel.entries` names them, and
+    `unravel.values(vector)` turns them into values. Ref Params come back with array storage, so that the result can
+    be differentiated.
 
     >>> vector, unravel = hp.ravel({"w": hp.Param(jnp.array([1.0, 2.0]), mask=[False, True])})
     >>> print(vector, unravel(vector * 5)["w"].value, unravel.entries)

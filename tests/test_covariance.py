@@ -1,0 +1,106 @@
+"""Fits: `ravel` feeds SciPy, and `covariance` agrees with closed forms, in the units of `.value`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from helpers import ALL_KINDS, F, T, close, equal, make
+
+import hijax_params as hp
+from hijax_params.constraints import custom, interval, positive
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+X, Y = np.array([1.0, 2.0, 3.0]), np.array([2.0, 3.0, 5.0])
+CURVATURE = np.array([[4.0, 1.0, 2.0], [1.0, 3.0, 1.0], [2.0, 1.0, 6.0]])
+
+
+def line(params):
+    return jnp.sum((params["a"] * X + params["c"] - Y) ** 2) / 2
+
+
+def compiled(nll, tree):
+    return jax.block_until_ready(jax.jit(lambda tree: hp.covariance(nll, tree))(tree))
+
+
+def test_a_line_with_a_fixed_intercept():
+    start, unravel = hp.ravel({"a": 0.0, "c": hp.Param(1.0, frozen=True)})
+    best = unravel(scipy.optimize.minimize(jax.jit(jax.value_and_grad(lambda v: line(unravel(v)))), start, jac=True).x)
+    close(best["a"], 17 / 14, 1e-9)
+    assert best["c"].value == 1
+    close(hp.covariance(line, best), [[1 / 14]], 1e-12)
+    close(compiled(line, hp.unfreeze(best)), np.linalg.inv([[14, 6], [6, 3]]), 1e-12)
+
+
+def test_with_every_parameter_fixed_there_is_nothing_to_fit():
+    params = hp.freeze({"a": 1.0, "c": 1.0})
+    assert hp.ravel(params)[0].shape == (0,)
+    assert hp.covariance(line, params).shape == (0, 0)
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_held_entries_count_as_known_and_hooks_are_ignored(kind):
+    w = make([1.0, 2.0, 3.0], kind, mask=[T, F, T], hook=hp.hooks.clip(-0.1, 0.1), constraint=positive())
+    nll = jax.jit(lambda w: w.value @ CURVATURE @ w.value / 2)
+    close(hp.covariance(nll, w), np.linalg.inv([[4, 2], [2, 6]]), 1e-12)
+    assert w.hook is not None
+
+
+def test_the_units_are_those_of_the_value_also_away_from_the_minimum():
+    constraints = [positive(), interval(-1, 5), custom(lambda raw: -jnp.exp(raw), lambda value: jnp.log(-value))]
+    params = [hp.Param(value, constraint=c) for value, c in zip([0.1, 4.0, -3.0], constraints, strict=True)]
+
+    def nll(params):
+        values = jnp.stack(hp.unwrap(params))
+        return values @ CURVATURE @ values / 2
+
+    close(compiled(nll, params), np.linalg.inv(CURVATURE), 1e-12)
+    vector, unravel = hp.ravel(params)
+    close(unravel.values(vector), [0.1, 4, -3], 1e-12)
+
+
+def test_a_shared_param_has_one_row():
+    shared = hp.Param(1.0, hook=hp.hooks.scale(2))
+    close(hp.covariance(line, {"a": shared, "c": shared}), [[1 / (4 + 9 + 16)]], 1e-12)
+
+
+def test_very_different_scales_are_not_singular():
+    scales = np.array([1e-12, 1.0, 1e12])
+    covariance = compiled(lambda w: (w / scales) @ CURVATURE @ (w / scales) / 2, np.zeros(3))
+    close(covariance / np.outer(scales, scales), np.linalg.inv(CURVATURE), 1e-12)
+
+
+def test_it_can_be_mapped_over_many_fits():
+    errors = jax.jit(jax.vmap(lambda w: hp.covariance(lambda w: w**4 / 12, w)))
+    equal(errors(np.array([1.0, 2.0])), [[[1]], [[0.25]]])
+    with pytest.raises((RuntimeError, ValueError), match="singular: `nll` does not determine 'the parameter'"):
+        jax.block_until_ready(errors(np.array([1.0, 0.0])))
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (lambda w, b: (0.3 * w[0] + 7 * b) ** 2, r"singular: `nll` does not determine 'b', 'w\[0\]', alone"),
+        (lambda w, b: w[0] ** 2, "singular: `nll` does not determine 'b', alone"),
+        (lambda w, b: w[0] * b, r"not positive definite: `nll` curves downwards along 'b', 'w\[0\]', so"),
+        (lambda w, b: w[0] ** 2 - b**2, "curves downwards along 'b', so"),
+        (lambda w, b: w[0] ** 2 + jnp.sqrt(b - 1), "not finite at 'b'. "),
+    ],
+)
+def test_a_bad_hessian_names_the_parameters_involved(extra, message):
+    with pytest.raises(np.linalg.LinAlgError, match=message):
+        hp.covariance(jax.jit(lambda p: p["w"][1] ** 2 + extra(p["w"], p["b"])), {"w": np.ones(2), "b": 1.0})
+
+
+def test_singularity_is_judged_at_the_precision_of_the_parameters():
+    x = np.linspace(0.1, 1, 50, dtype=np.float32)
+    with pytest.raises((RuntimeError, ValueError), match="singular"):
+        compiled(lambda w: jnp.sum((w[0] * x + w[1] * (x / 3) - 1) ** 2), np.ones(2, np.float32))
+
+
+def test_mistakes_are_explained():
+    with pytest.raises(TypeError, match=r"one number, but it returned shape \(2,\)"):
+        compiled(jnp.square, np.ones(2))
+    with pytest.raises(TypeError, match="not the complex 'z'"):
+        compiled(lambda p: abs(p["z"]), {"z": 1j, "b": 1.0})

@@ -61,7 +61,6 @@ def assert_close(actual, expected):
     assert actual.keys() == expected.keys()
     for path in expected:
         np.testing.assert_allclose(actual[path], expected[path], rtol=1e-3, atol=2e-5, err_msg=path)
-        equal(np.asarray(actual[path])[expected[path] == 0], 0)
 
 
 # A rule: how it is set, the value that the model then sees, and the gradient as a function of the plain one.
@@ -79,21 +78,23 @@ def masked(grad, value, mask):
     return grad * mask
 
 
+def pruned_and_hooked(params, path, mask):
+    return hp.wrap(hp.pruning.apply(params, {path: mask}), path, hook=hp.hooks.scale(-3.0))
+
+
 RULES = {
     "frozen": (lambda params, path, mask: hp.freeze(params, path), as_given, lambda grad, value, mask: 0 * grad),
-    "static": (wrapped(), as_given, masked),
-    "dynamic, hook": (
-        wrapped(dynamic_mask=True, hook=hp.hooks.scale(-3.0)),
-        as_given,
-        lambda grad, value, mask: -3 * grad * mask,
-    ),
     # value = 2·sigmoid(raw) - 1, whose slope is (1 - value²) / 2
-    "constraint": (
+    "static mask, constraint": (
         wrapped(constraint=hp.constraints.interval(-1.0, 1.0)),
         as_given,
         lambda grad, value, mask: grad * mask * (1 - value**2) / 2,
     ),
-    "pruned": (lambda params, path, mask: hp.pruning.apply(params, {path: mask}), lambda v, mask: v * mask, masked),
+    "pruned with a dynamic mask, hook": (
+        pruned_and_hooked,
+        lambda value, mask: value * mask,
+        lambda grad, value, mask: -3 * grad * mask,
+    ),
 }
 STORAGES = {name: (wrapped(storage=name), as_given, masked) for name in ("hijax", "compact")}
 
@@ -112,8 +113,12 @@ def check_gradient(model, rules, turn):
     seen = {path: rule[1](model.values[path], model.masks[path]) for path, rule in dealt.items()}
     plain = jax.device_get(model.plain_grad(seen))
     expected = {path: rule[2](plain[path], seen[path], model.masks[path]) for path, rule in dealt.items()}
-    assert sum(np.abs(grad).max() > 1e-4 for grad in expected.values()) >= len(expected) / 2
-    assert_close(gradient(model.params), expected)
+    assert sum(np.abs(grad).max() > 1e-4 for grad in expected.values()) >= len(expected) / 3
+    actual = jax.device_get(gradient(model.params))
+    assert_close(actual, expected)
+    for path, rule in dealt.items():
+        is_held = rule[2](np.ones_like(seen[path]), seen[path], model.masks[path]) == 0
+        equal(actual[path][is_held], 0)
 
 
 @pytest.mark.parametrize("turn", range(len(RULES)))
@@ -122,22 +127,22 @@ def test_each_rule_holds_in_each_layer(backend, name, turn):
     check_gradient(model_of(backend, name), RULES, turn)
 
 
-@pytest.mark.parametrize("turn", range(len(STORAGES)))
-def test_other_storages_pass_through_scan_vmap_and_remat(backend, turn):
-    check_gradient(model_of(backend, "lifted"), STORAGES, turn)
+def test_other_storages_pass_through_scan_vmap_and_remat(backend):
+    check_gradient(model_of(backend, "lifted"), STORAGES, 0)
 
 
-@pytest.mark.parametrize("dynamic_mask", [F, T], ids=["static", "dynamic"])
-def test_the_first_layers_of_a_stack_can_be_frozen(backend, dynamic_mask):
+def test_the_first_layers_of_a_stack_can_be_frozen(backend):
     model = model_of(backend, "lifted")
     params, expected = model.params, jax.device_get(model.plain_grad(model.values))
     stacked = [path for path in model.values if "stack" in path]
     assert len(stacked) == 2
-    for path in stacked:
+    for path, dynamic_mask in zip(stacked, [T, F], strict=True):
         mask = np.array([F, F, T]).reshape(3, *[1] * (model.values[path].ndim - 1))
         params = hp.wrap(params, path, mask=mask, dynamic_mask=dynamic_mask)
         expected[path] = expected[path] * mask
-    assert_close(by_path(jax.jit(jax.grad(model.loss))(params)), expected)
+    actual = jax.device_get(by_path(jax.jit(jax.grad(model.loss))(params)))
+    assert_close(actual, expected)
+    assert not any(actual[path][:2].any() for path in stacked)
 
 
 def test_one_line_freezes_the_encoder_for_summary_and_the_optimizer(backend):

@@ -1,0 +1,69 @@
+"""Putting numbers into a framework's parameters, at creation or later, so that the rules are kept."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import _paths
+from ._arraylike import read
+from ._options import check_option_names
+from ._param import Param
+from ._sites import Site, Sites, Tree
+from ._tree import wrap
+
+
+def with_rules(init: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Return an initializer that makes a Param with these options, to declare its rules where it is created.
+
+    >>> with_rules(jax.nn.initializers.ones, frozen=True)(jax.random.key(0), (2,))
+    Param([1., 1.], dtype=float32, frozen=True)
+    """
+    if not callable(init):
+        raise TypeError(f"with_rules takes an initializer, but got a {type(init).__name__}. For arrays, use hp.wrap.")
+    check_option_names(options)
+
+    @functools.wraps(init, updated=())
+    def initializer(*args: Any, **kwargs: Any) -> Any:
+        return wrap(init(*args, **kwargs), **options)
+
+    return initializer
+
+
+def check_fits(leaf: Any, value: Any) -> None:
+    if np.shape(value) != np.shape(leaf):
+        raise ValueError(
+            f"the loaded value has shape {np.shape(value)}, but the model's has shape {np.shape(leaf)}. "
+            "Load weights that were made for this model."
+        )
+
+
+def load_weights(tree: Tree, weights: Tree) -> Tree:
+    """Return `tree` with the values of `weights`, and with its own rules, dtypes and shardings.
+
+    `weights` may cover a part of `tree`, nested or as `{path: array}`. Held entries are loaded too, so a pruned
+    entry is then held at its new value.
+
+    >>> load_weights({"w": hp.Param(0.0, frozen=True), "b": 0.0}, {"w": 2.0})
+    {'b': 0.0, 'w': Param(2., dtype=float32, frozen=True)}
+    """
+    sites = Sites(tree)
+    given = {site.path: site.leaf for site in Sites(weights).all}
+    paths = [site.path for site in sites.all]
+    for path in sorted(given.keys() - set(paths)):
+        raise ValueError(f"the weights have {path!r}, which the model has not. {_paths.nearest(path, paths)}")
+
+    def loaded(site: Site) -> Any:
+        value = jnp.asarray(read(given[site.path]), getattr(site.leaf, "dtype", None))
+        check_fits(site.leaf, value)
+        sharding = getattr(site.leaf, "sharding", None)
+        if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
+            value = jax.device_put(value, sharding)
+        return site.leaf.replace(value=value) if isinstance(site.leaf, Param) else value
+
+    return sites.map(loaded, [site for site in sites.all if site.path in given])

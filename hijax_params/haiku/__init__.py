@@ -1,0 +1,35 @@
+"""The Haiku backend: transforms that accept and keep Params, and what modules can do inside them.
+
+It uses Haiku's public API only.
+"""
+
+from .._extras import require
+
+require("haiku", "haiku")
+
+from .._weights import load_weights, with_rules  # noqa: E402
+from ._implicit import custom_gradient, fixed_point  # noqa: E402
+from ._statistics import frozen_statistics  # noqa: E402
+from ._train import take_params, train  # noqa: E402
+from ._transform import (  # noqa: E402
+    getter,
+    multi_transform,
+    multi_transform_with_state,
+    transform,
+    transform_with_state,
+)
+
+__all__ = [
+    "custom_gradient",
+    "fixed_point",
+    "frozen_statistics",
+    "getter",
+    "load_weights",
+    "multi_transform",
+    "multi_transform_with_state",
+    "take_params",
+    "train",
+    "transform",
+    "transform_with_state",
+    "with_rules",
+]

@@ -1,0 +1,88 @@
+"""Rehearsals: calls of a function that leave Haiku's state, keys and module names as they were.
+
+A function that has to be traced or differentiated is rehearsed for that, and then called once for real. The real call
+draws the same keys and gives its modules the same names, and it alone advances the state.
+
+`hk.switch` runs a branch on a copy of Haiku's frame, and with a single branch JAX traces nothing. It keeps the
+parameters, state and keys of the copy only if the branch returns, and never keeps its count of module names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+
+from .._closure import Closure
+from .._lifted import Lifted
+
+
+class _Discard(Exception):
+    pass
+
+
+def prepare(fn: Callable[..., Any], *args: Any) -> None:
+    """Call this before rehearsing, outside any trace: there Haiku reserves its keys and creates what `fn` needs."""
+
+    def create() -> None:
+        if hk.running_init():
+            fn(*args)
+
+    hk.switch(0, [create])
+
+
+def _discarding(fn: Callable[..., Any], *args: Any) -> Any:
+    results = []
+
+    def branch() -> None:
+        results.append(fn(*args))
+        raise _Discard
+
+    with contextlib.suppress(_Discard):
+        hk.switch(0, [branch])
+    return results.pop()
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> Closure:
+    """A rehearsal of `fn(*args)`, as a closure with no arguments."""
+    return Closure(lambda: _discarding(fn, *args))
+
+
+def rehearse(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, with no effect on Haiku, or on a Ref that it assigns to."""
+    closure = trace(fn, *args)
+    return closure(closure.read())[0]
+
+
+def advance(fn: Callable[..., Any], *args: Any) -> None:
+    """Have the effects of `fn(*args)`. Unless it sets state, it is not run, so it need not be differentiable."""
+    names, calls, assigned = [], [], []
+
+    def note_module(call: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
+        calls.append(context)
+        result = call(*args, **kwargs)
+        if calls.pop().method_name == "__init__" and not calls:
+            names.append(context.module.module_name)
+        return result
+
+    def note_state(next_setter: Callable[[Any], Any], value: Any, context: hk.SetterContext) -> Any:
+        assigned.append(context.full_name)
+        return next_setter(value)
+
+    def keys_afterwards() -> Any:
+        with hk.intercept_methods(note_module), hk.custom_setter(note_state):
+            fn(*args)
+        return hk.maybe_get_rng_sequence_state()
+
+    lifted = Lifted(lambda: (_discarding(keys_afterwards), None))
+    if assigned or lifted.body.writes:
+        fn(*args)
+        return
+    keys = lifted.body.main(jax.lax.stop_gradient(lifted.values))
+    if keys is not None:
+        hk.replace_rng_sequence_state(keys)
+    for name in names:
+        hk.name_scope(hk.force_name(name))  # takes the name, as the module did

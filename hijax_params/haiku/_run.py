@@ -1,0 +1,52 @@
+"""One run of `init` or `apply`, as the code inside it needs to know it.
+
+Haiku gets plain arrays. The Params that they were read from are kept here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import haiku as hk
+
+from .._sites import Tree
+from .._tree import unwrap
+
+Getter = Callable[[Callable[[Any], Any], Any, hk.GetterContext], Any]
+
+
+class Run:
+    """`params` and `state` are as the caller gave them, and `values` is what Haiku gets for `params`."""
+
+    _current: ClassVar[contextvars.ContextVar[Run | None]] = contextvars.ContextVar("haiku_run", default=None)
+
+    def __init__(self, params: Tree = None, state: Tree = None) -> None:
+        self.params, self.state, self.values = params, state, unwrap(params)
+        self.training: Any = None  # what `train` needs, in a transform with state
+
+    @classmethod
+    def current(cls) -> Run | None:
+        return cls._current.get()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = self._current.set(self)
+        try:
+            yield
+        finally:
+            self._current.reset(token)
+
+    def is_innermost(self) -> bool:
+        """False inside a nested transform, as in `hk.layer_stack`. It shares our getters, but has names of its own."""
+        theirs, ours = hk.get_params(), self.values or {}
+        return theirs.keys() == ours.keys() and all(
+            theirs[module].get(name) is value for module, bundle in ours.items() for name, value in bundle.items()
+        )
+
+    def given(self, context: hk.GetterContext) -> Any:
+        """The caller's Param or array for the parameter that is being read, or None."""
+        found = (self.params or {}).get(context.module_name, {}).get(context.name)
+        return found if found is not None and self.is_innermost() else None

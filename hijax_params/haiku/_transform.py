@@ -1,0 +1,164 @@
+"""Haiku's transforms, with Params read on the way into `apply`, so that every layer gets plain arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+
+from .._param import Param
+from .._sites import Sites, Tree
+from .._tree import unwrap
+from ._ownership import Survey
+from ._run import Run
+from ._train import Slots
+
+
+def getter(next_getter: Callable[[Any], Any], value: Any, context: hk.GetterContext) -> Any:
+    """For `hk.custom_getter` under Haiku's own transforms: each `hk.get_parameter` then reads its Param.
+
+    >>> import haiku as hk
+    >>> def forward(x):
+    ...     with hk.custom_getter(getter):
+    ...         return hk.Conv1D(1, 1)(x).sum()
+    >>> model, x = hk.transform(forward), jnp.ones((2, 1))
+    >>> grads = jax.grad(model.apply)(hp.freeze(model.init(0, x), "*/w"), None, x)["conv1_d"]
+    >>> print(grads["w"].raw.item(), grads["b"].item())
+    0.0 2.0
+    """
+    return next_getter(value.value if isinstance(value, Param) else value)
+
+
+def transform(f: Callable[..., Any]) -> hk.Transformed:
+    """`hk.transform`, with an `apply` that accepts Params and an `init` that returns those that initializers make.
+
+    Each Param is read once in a call of `apply`, so a hook sees the sum over all its uses.
+
+    >>> import haiku as hk
+    >>> model, x = transform(lambda x: hk.Linear(1)(x).sum()), jnp.array([3.0])
+    >>> grads = jax.grad(model.apply)(hp.freeze(model.init(0, x), "*/w"), None, x)["linear"]
+    >>> print(grads["w"].raw.item(), grads["b"].item())
+    0.0 1.0
+    """
+    init, apply = hk.transform(_with_getters(f))
+    return hk.Transformed(_init(init), _apply(apply))
+
+
+def transform_with_state(f: Callable[..., Any]) -> hk.TransformedWithState:
+    """`hk.transform_with_state`, as `transform`. Params in the state keep their rules, and `train` works.
+
+    >>> import haiku as hk
+    >>> model = transform_with_state(lambda: hk.set_state("n", hk.get_state("n", [], init=jnp.zeros) + 1))
+    >>> params, state = model.init(None)
+    >>> model.apply(params, hp.freeze(state), None)[1]
+    {'~': {'n': Param(1., dtype=float32, frozen=True)}}
+    """
+    init, apply = hk.transform_with_state(_with_getters(f))
+    return hk.TransformedWithState(_init_with_state(init), _apply_with_state(apply))
+
+
+def multi_transform(f: Callable[[], tuple[Callable[..., Any], Tree]]) -> hk.MultiTransformed:
+    """`hk.multi_transform`, as `transform`.
+
+    >>> import haiku as hk
+    >>> def parts():
+    ...     layer = hk.Linear(1, w_init=jnp.ones)
+    ...     return layer, {"once": layer, "twice": lambda x: 2 * layer(x)}
+    >>> model, x = multi_transform(parts), jnp.array([3.0])
+    >>> print(model.apply["twice"](hp.freeze(model.init(0, x)), None, x))
+    [6.]
+    """
+    init, apply = hk.multi_transform(_each_with_getters(f))
+    return hk.MultiTransformed(_init(init), jax.tree.map(_apply, apply))
+
+
+def multi_transform_with_state(f: Callable[[], tuple[Callable[..., Any], Tree]]) -> hk.MultiTransformedWithState:
+    """`hk.multi_transform_with_state`, as `transform_with_state`.
+
+    >>> import haiku as hk
+    >>> def parts():
+    ...     layer = hk.Linear(1, w_init=jnp.ones)
+    ...     return layer, {"twice": lambda x: 2 * layer(x)}
+    >>> model, x = multi_transform_with_state(parts), jnp.array([3.0])
+    >>> params, state = model.init(0, x)
+    >>> print(model.apply["twice"](hp.freeze(params), state, None, x)[0])
+    [6.]
+    """
+    init, apply = hk.multi_transform_with_state(_each_with_getters(f))
+    return hk.MultiTransformedWithState(_init_with_state(init), jax.tree.map(_apply_with_state, apply))
+
+
+def _with_getters(f: Callable[..., Any]) -> Callable[..., Any]:
+    hk.transform(f)  # for Haiku's checks of `f`, which cannot see through the wrapper
+
+    @functools.wraps(f, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        run = Run.current()
+        training = run and run.training
+        with hk.custom_getter(getter), hk.custom_getter(training.getter) if training else contextlib.nullcontext():
+            return f(*args, **kwargs)
+
+    return wrapped
+
+
+def _each_with_getters(f: Callable[[], tuple[Callable[..., Any], Tree]]) -> Callable[[], Any]:
+    def wrapped() -> Any:
+        template, functions = _with_getters(f)()
+        return _with_getters(template), jax.tree.map(_with_getters, functions)
+
+    return wrapped
+
+
+def _init(init: Callable[..., Tree]) -> Callable[..., Tree]:
+    @functools.wraps(init)
+    def wrapped(*args: Any, **kwargs: Any) -> Tree:
+        with Run().entered():
+            return init(*args, **kwargs)
+
+    return wrapped
+
+
+def _apply(apply: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(apply)
+    def wrapped(params: Tree, *args: Any, **kwargs: Any) -> Any:
+        run = Run(params)
+        with run.entered():
+            return apply(run.values, *args, **kwargs)
+
+    return wrapped
+
+
+def _init_with_state(init: Callable[..., tuple[Tree, Tree]]) -> Callable[..., tuple[Tree, Tree]]:
+    @functools.wraps(init)
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Tree, Tree]:
+        run = Run()
+        run.training = survey = Survey()
+        with run.entered():
+            params, state = init(*args, **kwargs)
+        return params, survey.with_optimizers(params, state)
+
+    return wrapped
+
+
+def _apply_with_state(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any, Tree]]:
+    @functools.wraps(apply)
+    def wrapped(params: Tree, state: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        run = Run(params, state)
+        run.training = slots = Slots(run)
+        with run.entered():
+            output, new = apply(run.values, slots.added_to(unwrap(state)), *args, **kwargs)
+        return output, _with_rules_of(state, slots.kept_if_trained(new))
+
+    return wrapped
+
+
+def _with_rules_of(old: Tree, new: Tree) -> Tree:
+    params = {site.path: site.leaf for site in Sites(old).all if isinstance(site.leaf, Param)}
+    if not params:
+        return new
+    sites = Sites(new)
+    return sites.map(lambda site: params[site.path].replace(site.leaf), [s for s in sites.all if s.path in params])

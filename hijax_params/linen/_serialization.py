@@ -1,0 +1,85 @@
+"""`flax.serialization` for Params and for the state of `hp.optimizer`.
+
+A Param is written as its plain value, so files pass between trees with and without Params. The rules come from the
+target. An optimizer state is right only for the rules that it was made under, so it is written with a record of them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import warnings
+from typing import Any
+
+import numpy as np
+from flax import serialization
+
+from .. import _compat, _paths
+from .._arraylike import read
+from .._optimizer.state import Layout, Seat
+from .._param import Param
+from .._weights import check_fits
+
+_USE_SAVE = "hp.save and hp.load keep the rules along with the values."
+
+
+def _param_state(param: Param) -> Any:
+    # linen also sends each attribute of a module through here and back. A second read would run a hook twice.
+    value = param.value
+    return param if isinstance(value, _compat.Tracer) else value
+
+
+def _restore_param(target: Param, state: Any) -> Param:
+    if state is target:
+        return target
+    with _paths.at(serialization.current_path().removeprefix("./")):
+        check_fits(target, state)
+        return target.replace(value=read(state))
+
+
+def _described(seat: Seat) -> str:
+    rules, words = seat.rules, [f"shape {seat.value_shape}", f"{seat.rules.storage} storage"]
+    if rules.mask is not None:
+        pattern = rules.mask.pattern
+        digest = hashlib.sha256(repr(pattern.shape).encode() + np.packbits(pattern).tobytes()).hexdigest()
+        words.append(f"the mask {rules.mask!r} ({digest[:12]})")
+    if rules.dynamic_mask:
+        words.append("a dynamic mask")
+    return f"trains, with {', '.join(words)}"
+
+
+def _warn_of_dynamic_masks(layout: Layout) -> None:
+    paths = [seat.path for seat in layout.seats if seat.rules.dynamic_mask]
+    if paths:
+        warnings.warn(
+            f"flax.serialization does not write dynamic masks, such as that of {paths[0]!r}. Training will resume "
+            f"with the target's masks, and entries that those do not hold will grow back. {_USE_SAVE}",
+            stacklevel=2,
+        )
+
+
+def _layout_state(layout: Layout) -> np.ndarray:
+    _warn_of_dynamic_masks(layout)
+    record = {seat.path: (_described(seat), seat.cohort) for seat in layout.seats}
+    return np.frombuffer(json.dumps(record).encode(), np.uint8)
+
+
+def _restore_layout(target: Layout, state: Any) -> Layout:
+    record = json.loads(np.asarray(state, np.uint8).tobytes())
+    theirs = {path: text for path, (text, _) in record.items()}
+    ours = {seat.path: _described(seat) for seat in target.seats}
+    for path, _ in sorted(ours.items() ^ theirs.items()):
+        raise ValueError(
+            f"the optimizer state was saved under other rules. In the file {path!r} {theirs.get(path, 'is frozen')}; "
+            f"in the target it {ours.get(path, 'is frozen')}. flax.serialization takes the rules from the target, "
+            f"so give its params the same ones before tx.init. {_USE_SAVE}"
+        )
+    _warn_of_dynamic_masks(target)
+    # Flax checks that the number of cohorts is the target's. Who is in which is the file's to say.
+    seats = tuple(dataclasses.replace(seat, cohort=record[seat.path][1]) for seat in target.seats)
+    return dataclasses.replace(target, seats=seats)
+
+
+serialization.register_serialization_state(Param, _param_state, _restore_param)
+serialization.register_serialization_state(Layout, _layout_state, _restore_layout)

@@ -37,6 +37,10 @@ class Entries(NamedTuple):
     def protected(self) -> jax.Array:
         return (jnp.logical_not(self.mask) | self.frozen) & ~self.pruned
 
+    def released(self) -> Entries:
+        """The same, with the pruned entries no longer held."""
+        return self._replace(mask=self.mask | self.pruned)
+
 
 def prunable(sites: Sites, where: Where) -> list[Site]:
     """The parameters that `where` selects, each once, without the frozen ones."""

@@ -34,7 +34,8 @@ def of_values(loss: Callable[[Tree], Any], sites: Sites, *, dense: bool = False)
             value = values.get(position[site.identity], each.value)
             if not isinstance(site.leaf, Param):
                 return value
-            return Param(hold(value, ~(each.protected | (each.pruned & (each.frozen | (not dense))))))
+            mask = each.released().mask if dense else each.mask
+            return Param(hold(value, jnp.logical_and(mask, jnp.logical_not(each.frozen))))
 
         result = loss(sites.map(stand_in, distinct))
         if not _compat.is_differentiated(result):

@@ -81,20 +81,20 @@ class Selection:
                 with _paths.at(site.path):
                     entries.append(Entries.of(site.param))
                     scores.append(jax.lax.stop_gradient(score(site, entries[-1].value)))
-                sparsity = without_nan(scores[-1], entries[-1].pruned | entries[-1].protected, sparsity, site)
+                sparsity = without_nan(scores[-1], entries[-1], sparsity, site)
             masks |= zip((site.path for site in pool), _kept(entries, scores, sparsity, self.pattern), strict=True)
         return masks
 
 
-def without_nan(scores: Any, ignored: Any, fraction: Any, site: Site) -> Any:
-    """`fraction`, once it is known that no score which matters is NaN."""
+def without_nan(scores: Any, entries: Entries, fraction: Any, site: Site) -> Any:
+    """`fraction`, once it is known that no entry that is free to go has NaN for a score."""
     message = "a score is NaN, so the entries cannot be ranked. Look for NaN in the values, the loss or the scores."
-    return require(_all_numbers(scores, ignored), fraction, message, site)
+    return require(_all_numbers(scores, entries), fraction, message, site)
 
 
 @jax.jit
-def _all_numbers(scores: Any, ignored: Any) -> jax.Array:
-    return ~jnp.any(jnp.isnan(scores) & ~ignored)
+def _all_numbers(scores: Any, entries: Entries) -> jax.Array:
+    return ~jnp.any(jnp.isnan(scores) & ~(entries.pruned | entries.protected))
 
 
 def widened(scores: list[Any]) -> list[jax.Array]:

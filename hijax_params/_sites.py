@@ -11,14 +11,14 @@ import abc
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import _hitype, _paths
+from . import _hitype, _paths, _sharing
 from ._param import Param
 
 Tree = Any
@@ -36,15 +36,29 @@ class Box(abc.ABC):
     def close(self, node: Any, leaf: Any) -> Any:
         """A new wrapper like `node`, around the Param or array `leaf`."""
 
+    def copy(self, node: Any) -> Any:
+        """A wrapper that holds no parameter, as it goes into a new tree. A mutable one must not be shared."""
+        return node
+
+    def is_param(self, node: Any) -> bool:
+        """Whether `node` has the members of a Param itself."""
+        return False
+
 
 _BOXES: dict[type, Box] = {}
+_WRAPPERS: set[type] = set()
 
 # A framework's trees can exist only once it has been imported; its backend is then loaded to register its boxes.
-_BACKENDS: dict[str, str] = {}
+_BACKENDS = {"flax.linen": "hijax_params.linen", "flax.nnx": "hijax_params.nnx"}
 
 
 def register_box(node_type: type, box: Box) -> None:
     _BOXES[node_type] = box
+
+
+def register_wrapper(node_type: type) -> None:
+    """Leave a node with one child out of paths. Unlike a box, it stays in the structure, as in optimizer state."""
+    _WRAPPERS.add(node_type)
 
 
 def _box_for(node: Any) -> Box | None:
@@ -56,7 +70,35 @@ def is_site(node: Any) -> bool:
     return isinstance(node, Param) or _box_for(node) is not None
 
 
-def _load_backends() -> None:
+def _with_keys(tree: Tree, above: tuple[Any, ...] = (), skip: int = 0) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The nodes at the sites, in tree order, each with the keys of its path. The first `skip` keys are a wrapper's."""
+
+    def is_wrapper(node: Any) -> bool:
+        return isinstance(node, wrappers) and not (skip and node is tree)
+
+    wrappers = tuple(_WRAPPERS)
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: is_site(node) or is_wrapper(node)):
+        if is_wrapper(node):
+            yield from _with_keys(node, (*above, *keys[skip:]), skip=1)
+        else:
+            yield (*above, *keys[skip:]), node
+
+
+def is_param(x: object) -> bool:
+    """Whether `x` is a Param. Pass it as `is_leaf=` to map over whole Params and not their bare leaves.
+
+    It is also true of a `hijax_params.nnx.Param`.
+
+    >>> params = {"a": hp.Param(0.0, frozen=True), "b": hp.Param(0.0)}
+    >>> grads = jax.tree.map(jax.grad(jnp.sin), params, is_leaf=hp.is_param)
+    >>> print(grads["a"].raw, grads["b"].raw)
+    0.0 1.0
+    """
+    box = _box_for(x)
+    return isinstance(x, Param) or (box is not None and box.is_param(x))
+
+
+def load_backends() -> None:
     for framework, backend in _BACKENDS.items():
         if framework in sys.modules and backend not in sys.modules:
             importlib.import_module(backend)
@@ -70,6 +112,16 @@ def is_parameter(leaf: Any) -> bool:
     return is_array and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
+def _refuse_stray_rules(node: Any) -> None:
+    """A concrete `jax.Array` takes any attribute, so `array.frozen = True` succeeds and does nothing."""
+    for name in ("frozen", "mask"):
+        if isinstance(node, jax.Array) and name in getattr(node, "__dict__", ()):
+            raise TypeError(
+                f"`.{name}` was assigned on a bare array, where it has no effect. Remove the assignment (or "
+                f"`del array.{name}`), and use hp.freeze(tree, where) or hp.wrap(tree, where, mask=...)."
+            )
+
+
 def open_node(node: Any) -> Any:
     box = _box_for(node)
     return node if box is None else box.open(node)
@@ -80,6 +132,13 @@ class Site:
     path: str
     node: Any  # what the tree holds here
     leaf: Any  # the same, out of its box
+
+    @classmethod
+    def of(cls, path: str, node: Any) -> Site:
+        with _paths.at(path):
+            _sharing.refuse_opaque(node)
+            _refuse_stray_rules(node)
+            return cls(path, node, open_node(node))
 
     @property
     def is_parameter(self) -> bool:
@@ -101,13 +160,26 @@ class Site:
         box = _box_for(self.node)
         return leaf if box is None else box.close(self.node, leaf)
 
+    def copy(self) -> Any:
+        """The node, to go into a new tree unchanged. A ref Param stays the object that it is."""
+        if not self.is_parameter:
+            box = _box_for(self.node)
+            return self.node if box is None else box.copy(self.node)
+        is_value = isinstance(self.leaf, Param) and not self.leaf._storage.in_place
+        return self.close(self.leaf.copy() if is_value else self.leaf)
+
 
 class Sites:
     def __init__(self, tree: Tree) -> None:
-        _load_backends()
-        found, self.treedef = jax.tree.flatten_with_path(tree, is_leaf=is_site)
-        self.all = [Site(_paths.path_of(keys), node, open_node(node)) for keys, node in found]
+        load_backends()
+        self.treedef = jax.tree.structure(tree, is_leaf=is_site)
+        self.all = [Site.of(_paths.path_of(keys), node) for keys, node in _with_keys(tree)]
         self.parameters = [site for site in self.all if site.is_parameter]
+        self._sharing = _sharing.of(tree, is_site)
+
+    def unflatten(self, nodes: Iterable[Any]) -> Tree:
+        """A tree with `nodes` at the sites, in which a module that stood in two places is still one object."""
+        return _sharing.restored(self.treedef.unflatten(nodes), self._sharing, is_site)
 
     def distinct(self, sites: Iterable[Site] | None = None) -> list[Site]:
         """Each parameter once, at the first of its sites."""
@@ -143,15 +215,14 @@ class Sites:
     def map(self, function: Callable[[Site], Any], sites: Iterable[Site]) -> Tree:
         """A new tree with `function(site)` as the leaf of each of `sites`.
 
-        An object that stands in two places is mapped once and stays shared. Other Params are copied, so that
-        assigning to one in the new tree leaves the old tree alone; a ref Param stays the object that it is.
+        An object that stands in two places is mapped once and stays shared. Other Params and boxes are copied,
+        so that assigning to one in the new tree leaves the old tree alone.
         """
         new = {}
         for site in self.distinct(sites):
             with _paths.at(site.path):
                 new[site.identity] = site.close(function(site))
-        for site in self.parameters:
-            if site.identity not in new and is_site(site.node):
-                is_value = isinstance(site.leaf, Param) and not site.leaf._storage.in_place
-                new[site.identity] = site.close(site.leaf.copy() if is_value else site.leaf)
-        return self.treedef.unflatten([new.get(site.identity, site.node) for site in self.all])
+        for site in self.all:
+            if site.identity not in new:
+                new[site.identity] = site.copy()
+        return self.unflatten([new[site.identity] for site in self.all])

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from . import _paths
+from . import _paths, _sharing
 from ._options import check_option_names
 from ._param import Param
 from ._rules import as_flag
-from ._sites import Site, Sites, Tree, Where, is_site
+from ._sites import Site, Sites, Tree, Where, is_site, load_backends
 
 
 def wrap(tree: Tree, where: Where = None, **options: Any) -> Tree:
@@ -85,8 +85,8 @@ def partition(tree: Tree) -> tuple[Tree, Tree]:
         trains.append(site.is_parameter and not is_frozen)
     nodes = list(zip(sites.treedef.flatten_up_to(sites.map(lambda site: site.leaf, ())), trains, strict=True))
     return (
-        sites.treedef.unflatten([node if trainable else None for node, trainable in nodes]),
-        sites.treedef.unflatten([None if trainable else node for node, trainable in nodes]),
+        sites.unflatten([node if trainable else None for node, trainable in nodes]),
+        sites.unflatten([None if trainable else node for node, trainable in nodes]),
     )
 
 
@@ -105,5 +105,6 @@ def combine(a: Tree, b: Tree) -> Tree:
             )
         return second if first is None else first
 
-    joined = Sites(jax.tree.map_with_path(either, a, b, is_leaf=lambda node: node is None or is_site(node)))
-    return joined.map(lambda site: site.leaf, ())
+    load_backends()
+    joined = jax.tree.map_with_path(either, a, b, is_leaf=lambda node: node is None or is_site(node))
+    return Sites(_sharing.restored(joined, _sharing.of(a, is_site), is_site)).map(lambda site: site.leaf, ())

@@ -162,3 +162,13 @@ def test_summary_stays_short_and_shows_what_is_frozen():
     assert "&lt;o&gt; (x240)" in summary._repr_html_()
     unrelated = hp.summary({"x" * i: 1.0 for i in range(1, 100)})
     assert "... (60 more)" in str(unrelated)
+
+
+@pytest.mark.parametrize("name", ["frozen", "mask"])
+def test_a_rule_assigned_to_a_bare_array_is_an_error(name):
+    params = {"a": {"w": jnp.ones(2) + 1}}
+    setattr(params["a"]["w"], name, True)
+    with pytest.raises(TypeError, match=f"at 'a/w': `.{name}` was assigned on a bare array.*hp.freeze"):
+        hp.summary(params)
+    delattr(params["a"]["w"], name)
+    assert hp.summary(params).trainable == 2

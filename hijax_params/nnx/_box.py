@@ -1,0 +1,43 @@
+"""How the tree functions see NNX: an `nnx.Param` is a box around a parameter, and other variables hold none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from flax import nnx
+from flax.nnx.variablelib import HijaxVariable
+
+from .._sharing import register_module
+from .._sites import Box, is_parameter, register_box
+from ._variable import Param, around, contents, refuse_stateful
+
+
+class _VariableBox(Box):
+    def open(self, node: Any) -> Any:
+        if not isinstance(node, nnx.Param):
+            return node
+        refuse_stateful(node.get_metadata())
+        leaf = contents(node)
+        if is_parameter(leaf):
+            return leaf
+        if any(map(is_parameter, jax.tree.leaves(leaf))):
+            raise TypeError(
+                f"this nnx.Param holds a {type(leaf).__name__} of arrays, but rules belong to one array. "
+                "Give each array an nnx.Param of its own."
+            )
+        return node
+
+    def close(self, node: Any, leaf: Any) -> Any:
+        return around(node, leaf)
+
+    def copy(self, node: Any) -> Any:
+        return node.copy()
+
+    def is_param(self, node: Any) -> bool:
+        return isinstance(node, Param)
+
+
+register_box(nnx.Variable, _VariableBox())
+register_box(HijaxVariable, _VariableBox())
+register_module(nnx.Pytree, "Pass the state of nnx.split(model) instead, and give the result to nnx.merge.")

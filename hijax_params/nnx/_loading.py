@@ -1,0 +1,92 @@
+"""Putting new numbers into a core Param without losing its rules. Flax has many routes for that; all end here."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._arraylike import read
+from .._options import OPTIONS
+from .._param import Param, from_leaves
+from .._rules import Rules
+from .._storage import storage_for
+
+_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex, list)
+
+
+def writable(param: Param) -> Param:
+    """A Param to assign to. Variables may share a core Param, so none is changed, unless it lives in a Ref."""
+    return param if param._storage.in_place else copy.copy(param)
+
+
+def with_value(param: Param, value: Any) -> Param:
+    """`param` with `value` as what the model computes with. As in Flax, the shape and the dtype may change."""
+    value = value if isinstance(value, _NUMBERS) else read(value)
+    if not isinstance(value, _NUMBERS):
+        return from_leaves(param._rules, tuple(_standing_for(leaf, param, value) for leaf in param._leaves))
+    like = param._storage.like(param._leaves)
+    if isinstance(like, jax.Array | jax.Ref) and (like.shape, like.dtype) == _shape_and_dtype(value):
+        param = writable(param)
+        param.value = value
+        return param
+    if param.dynamic_mask and not isinstance(like, jax.Array | np.ndarray | jax.Ref):
+        raise _mask_is_missing()
+    return param.replace(value=value)
+
+
+def from_value(rules: Rules, value: Any) -> Param:
+    """A Param from rules and a plain array, as `nnx.merge` gets them from a GraphDef and a pure dict."""
+    storage = storage_for(rules)
+    if not isinstance(value, _NUMBERS):
+        return from_leaves(rules, (value,) * len(storage.keys))
+    if rules.dynamic_mask or storage.in_place:
+        raise _mask_is_missing()
+    options: dict[str, Any] = rules.fields() | {"mask": None if rules.mask is None else rules.mask.pattern}
+    return Param(value, **options)
+
+
+def with_rules_added(param: Param, other: Param) -> Param:
+    """The numbers of `other`, with its options, and with those of `param` where it has none."""
+    if other._rules is param._rules:
+        return other
+    given = _given({name: getattr(other, name) for name in OPTIONS})
+    if "constraint" in given:
+        return param.replace(raw=other.raw, **given)
+    return param.replace(value=other.raw, **given) if given else with_value(param, other.raw)
+
+
+def removes_a_rule(old: Rules, new: Rules) -> bool:
+    return old is not new and bool(_given(old.fields()).keys() - _given(new.fields()))
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that are not at their defaults."""
+    defaults = Rules.of().fields()
+    return {
+        name: option
+        for name, option in options.items()
+        if option is not None and (defaults[name] is None or option != defaults[name])
+    }
+
+
+def _shape_and_dtype(value: Any) -> tuple[Any, Any]:
+    return getattr(value, "shape", None), getattr(value, "dtype", None)
+
+
+def _standing_for(leaf: Any, param: Param, value: Any) -> Any:
+    """Flax also puts shapes and partition specs into variables. Each leaf gets the one that describes it."""
+    if not isinstance(value, jax.ShapeDtypeStruct) or len(param._leaves) == 1 or not hasattr(leaf, "dtype"):
+        return value
+    if leaf.shape != param.shape:
+        return jax.ShapeDtypeStruct(leaf.shape, value.dtype)
+    return value if leaf.dtype == param.dtype else value.update(dtype=leaf.dtype)
+
+
+def _mask_is_missing() -> ValueError:
+    return ValueError(
+        "this parameter's mask is data, and neither the plain array nor the abstract model has it. Load the array "
+        "into a real model with nnx.update(model, arrays), or keep the mask with nnx.state(model) or hp.save."
+    )

@@ -1,0 +1,191 @@
+"""`Optimizer`: `hp.optimizer` with the interface of `nnx.Optimizer`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from .. import _paths
+from .._compat import Tracer
+from .._optimizer import OptimizerState, anatomy, optimizer
+from .._param import Param, from_leaves
+from .._sites import Tree
+from ._variable import contents
+
+Ties = tuple[tuple[str, ...], ...]  # for each shared variable, all its paths
+
+_SHARDING = ("out_sharding", "sharding_rules", "mesh", "eager_sharding")  # the metadata that Flax shards a value by
+
+
+def _is_whole(node: Any) -> bool:
+    return isinstance(node, nnx.Variable | Param)
+
+
+def _by_path(tree: Tree) -> dict[str, Any]:
+    return {_paths.path_of(keys): node for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_whole)}
+
+
+def _distinct(nodes: list[Any]) -> list[Any]:
+    """Each variable once. Bare arrays are separate even if they are one object."""
+    return list({id(node) if isinstance(node, nnx.Variable) else -i: node for i, node in enumerate(nodes)}.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Weight:
+    """One thing to train, with all the places where it stands."""
+
+    paths: tuple[str, ...]
+    variables: list[Any]  # several only where a JAX transform has made copies of a shared one
+
+    def param(self) -> Any:
+        first, *copies = map(contents, self.variables)
+        # Flax answers `stock_param.frozen = True` with the advice to call `set_metadata`.
+        if not isinstance(first, Param) and self.variables[0].get_metadata("frozen", False) is True:
+            raise TypeError(
+                f"the stock variable at {self.paths[0]!r} has frozen=True in its metadata, where it has no effect. "
+                f"Use model = hp.freeze(model, {self.paths[0]!r}), or leave it out with wrt=."
+            )
+        if any(jax.tree.structure(copy) != jax.tree.structure(first) for copy in copies):
+            raise ValueError(
+                f"{list(self.paths)} were one variable when the Optimizer was made, but now they have different "
+                "rules. Set the rules on all of them, or make a new Optimizer if they are meant to be separate."
+            )
+        # A new object, as two variables may hold the same core Param without being tied.
+        return from_leaves(first._rules, first._leaves) if isinstance(first, Param) else first
+
+    def gradient(self, grads: dict[str, Any]) -> Any:
+        """`nnx.grad` gives a shared variable one gradient, and `jax.grad` gives it a part at each path."""
+        found = _distinct([grads[path] for path in self.paths if path in grads])
+        parts = [contents(node) if isinstance(node, nnx.Variable) else node for node in found]
+        if len(parts) > 1:
+            dense = [part.raw if isinstance(part, Param) else part for part in parts]
+            return functools.reduce(functools.partial(jax.tree.map, operator.add), dense)
+        if not parts and getattr(contents(self.variables[0]), "frozen", False) is not True:
+            raise ValueError(
+                f"the gradients have nothing at {self.paths[0]!r}. Differentiate with respect to all that the "
+                "Optimizer's wrt= selects. Only frozen parameters may be left out."
+            )
+        return parts[0] if parts else None
+
+    def sharded(self, moment: Any) -> Any:
+        """Lay out a part of the optimizer state as the variable's metadata says, as `nnx.Optimizer` does."""
+        variable = self.variables[0]
+        metadata = {name: value for name, value in variable.get_metadata().items() if name in _SHARDING}
+        if variable.has_metadata("optimizer_sharding"):
+            metadata["out_sharding"] = variable.optimizer_sharding
+        elif not isinstance(moment, Tracer):  # it was made like the parameter, sharding included
+            return moment
+        if "out_sharding" not in metadata or jnp.shape(moment) != variable.shape:
+            return moment
+        return nnx.OptState(moment, hijax=False, ref=False, **metadata).get_value()
+
+    def add(self, update: Any) -> None:
+        for variable in self.variables:
+            old = contents(variable)
+            if isinstance(old, Param) and old.frozen:
+                continue
+            if variable.ref:
+                variable[...] = optax.apply_updates(old, update)
+            else:
+                variable.set_raw_value(optax.apply_updates(old, update))
+
+
+class _Weights:
+    """The variables of a model that `wrt` selects, each once, in the structure of `nnx.state(model, wrt)`."""
+
+    def __init__(self, model: Any, wrt: Any, ties: Ties) -> None:
+        state = nnx.state(model, nnx.All(nnx.Variable, wrt), graph=True)
+        selected = _by_path(state)
+        # A State has a shared variable at its first path only, and a pytree has it at all of them.
+        everywhere = selected | _by_path(model)
+        paths_of: dict[int, list[str]] = {}
+        for path, node in everywhere.items():
+            paths_of.setdefault(id(node), []).append(path)
+        tied = {path: tie for tie in ties for path in tie if path in everywhere}
+        self.by_path: dict[str, _Weight] = {}
+        seen: set[str] = set()
+        for path in selected:
+            if path not in seen:
+                roots = [other for other in tied.get(path, (path,)) if other in everywhere]
+                paths = tuple(dict.fromkeys(other for root in roots for other in paths_of[id(everywhere[root])]))
+                self.by_path[path] = _Weight(paths, _distinct([everywhere[other] for other in paths]))
+                seen.update(paths)
+        self._state = state
+        if len(self.by_path) < len(selected):
+            self._state = nnx.filter_state(state, lambda keys, _: "/".join(map(str, keys)) in self.by_path)
+        self._treedef = jax.tree.structure(self._state, is_leaf=_is_whole)
+
+    def ties(self) -> Ties:
+        return tuple(weight.paths for weight in self.by_path.values() if len(weight.paths) > 1)
+
+    def params(self) -> Tree:
+        return self._treedef.unflatten([weight.param() for weight in self.by_path.values()])
+
+    def gradients(self, grads: Tree) -> Tree:
+        by_path = _by_path(grads)
+        return self._treedef.unflatten([weight.gradient(by_path) for weight in self.by_path.values()])
+
+    def sharded(self, state: OptimizerState) -> OptimizerState:
+        weights, (leaves, treedef) = list(self.by_path.values()), jax.tree.flatten(state.inner)
+        owned = zip(leaves, anatomy.owners(state.inner, self._treedef), strict=True)
+        return state._replace(inner=treedef.unflatten([x if i is None else weights[i].sharded(x) for x, i in owned]))
+
+    def add(self, updates: Tree) -> None:
+        for weight, update in zip(self.by_path.values(), self._treedef.flatten_up_to(updates), strict=True):
+            weight.add(update)
+
+
+class Optimizer(nnx.Optimizer):
+    """As `nnx.Optimizer`, but held entries never move and have no influence on `tx`.
+
+    It follows changes of `frozen` and of masks between steps, and keeps no state for frozen parameters. A shared
+    variable trains as one. `tx` sees `nnx.state(model, wrt)` with plain arrays in it.
+
+    >>> from flax import nnx
+    >>> import hijax_params.nnx as hpx
+    >>> model = nnx.Dict(w=hpx.Param(jnp.ones(2), mask=[False, True]))
+    >>> optimizer = hpx.Optimizer(model, optax.adamw(0.1, weight_decay=0.1))
+    >>> _ = optimizer.update(model, nnx.grad(lambda model: model.w.sum())(model))
+    >>> print([f"{x:.2f}" for x in model.w[...]])
+    ['1.00', '0.89']
+    """
+
+    def __init__(self, model: Any, tx: optax.GradientTransformation, *, wrt: Any = nnx.Param) -> None:
+        weights = _Weights(model, wrt, ())
+        if not weights.by_path:
+            raise ValueError(f"wrt={wrt!r} selects no variable of the {type(model).__name__}, so nothing would train.")
+        self.tx, self.wrt, self.graph = tx, wrt, None
+        self._ties = weights.ties()  # `jax.jit` turns a shared variable into copies, which must still train as one
+        self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
+        # Freezing changes the structure of the state. Inside one variable, every NNX transform can bring that back.
+        self.opt_state = nnx.OptState(weights.sharded(optimizer(tx).init(weights.params())))
+
+    def update(self, model: Any, grads: Tree, /, **extra: Any) -> Tree:
+        """Take one step in place, and return the updates. `grads` may come from `nnx.grad` or from `jax.grad`.
+
+        `extra` goes to `tx`. A `value_fn` in it gets a State, for `nnx.merge`.
+        """
+        weights = _Weights(model, self.wrt, self._ties)
+        if "grad" in extra:
+            extra["grad"] = weights.gradients(extra["grad"])
+        params, gradients = weights.params(), weights.gradients(grads)
+        updates, state = optimizer(self.tx).update(gradients, self.opt_state.get_value(), params, **extra)
+        # Nothing may change unless everything can.
+        for variable in (self.opt_state, *(v for weight in weights.by_path.values() for v in weight.variables)):
+            variable._check_can_update()
+        weights.add(updates)
+        self.opt_state.set_value(state)
+        self.step[...] += 1
+        return updates
+
+    def adapt(self, model: Any) -> None:
+        """Fit the state to changed rules now, as the next `update` would. Call it before a scan that carries it."""
+        params = _Weights(model, self.wrt, self._ties).params()
+        self.opt_state.set_value(optimizer(self.tx).adapt(self.opt_state.get_value(), params))

@@ -1,0 +1,314 @@
+"""`Param`: an NNX variable around a core Param, which has all the rules.
+
+What must stay true: the variable's value slot holds a core Param, and its metadata holds that Param's rules, so
+that a GraphDef has them too. Where one plain array says everything else, Flax is shown that array, so that States,
+checkpoints and optimizers look as they do for a stock model.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from flax.typing import MISSING, Missing
+
+from .. import _param as core
+from .._arraylike import ATTRIBUTES
+from .._compat import Tracer
+from .._options import OPTIONS
+from .._rules import Rules
+from .._storage import storage_for
+from . import _callers, _loading
+
+_RULES = "training_rules"  # the key in the metadata
+_SLOT: Any = vars(nnx.Variable)["_raw_value"]
+
+
+class _Released(dict[str, Any]):
+    """The metadata of a variable that has had a rule taken off, which `nnx.update` then takes off its target too.
+
+    Any other variable without that rule is just weights. The mark is a type so that it is no part of a tree
+    structure, and a snapshot, such as `nnx.clone` makes, does not have it.
+    """
+
+
+def _is_one_array(rules: Rules) -> bool:
+    return rules.constraint is None and storage_for(rules) is storage_for(Rules.of())
+
+
+def _assignable(name: str) -> Any:
+    def assign(self: Param, value: Any) -> None:
+        self._change(lambda param: setattr(param, name, value))
+
+    return property(lambda self: getattr(self._core, name), assign, doc=getattr(core.Param, name).__doc__)
+
+
+class Param(nnx.Param):
+    """An `nnx.Param` with the options and the members of `hp.Param`. Other keywords are NNX metadata.
+
+    `nnx.grad` and `jax.grad` both obey it. A gradient is a Param too. Read it with `.raw`:
+
+    >>> from flax import nnx
+    >>> import hijax_params.nnx as hpx
+    >>> layer = nnx.Dict(w=hpx.Param(jnp.ones(2), mask=[True, False]), b=hpx.Param(1.0))
+    >>> layer.b.frozen = True
+    >>> grads = nnx.grad(lambda layer: jnp.sum(3 * layer.w + layer.b))(layer)
+    >>> print(grads["w"].raw, grads["b"].raw)
+    [3. 0.] 0.0
+    """
+
+    # No slots of its own: a stock variable becomes one of these in `get_metadata`, which needs the same layout.
+    __slots__ = ()
+    __array_priority__ = core.Param.__array_priority__
+
+    def __init__(self, value: Any, **options_and_metadata: Any) -> None:
+        super().__init__(value, **options_and_metadata)
+        refuse_stateful(self._var_metadata)
+        value, options = _SLOT.__get__(self), _pop_options(self._var_metadata)
+        self._hold(value.replace(**options) if isinstance(value, core.Param) else core.Param(value, **options))
+
+    @classmethod
+    def _new(cls, value: Any, metadata: dict[str, Any]) -> Any:
+        """Unflatten and `nnx.merge` come through here, so this is where the rule goes in."""
+        refuse_stateful(metadata)
+        if not isinstance(value, core.Param):
+            rules = metadata.get(_RULES) or Rules.of()
+            value = core.from_leaves(rules, (value,)) if _is_one_array(rules) else _loading.from_value(rules, value)
+        return super()._new(value, metadata)
+
+    @classmethod
+    def from_metadata(cls, value: Any, attributes: dict[str, Any]) -> Any:
+        variable = cls._new(value, dict(attributes))
+        if isinstance(value, Tracer):  # a plain array, which no rule may have met on its way into this trace
+            variable._hold(variable._core.copy())
+        return variable
+
+    @property
+    def _core(self) -> core.Param:
+        return _SLOT.__get__(self)
+
+    def _hold(self, param: core.Param) -> None:
+        if _loading.removes_a_rule(self._var_metadata.get(_RULES, param._rules), param._rules):
+            object.__setattr__(self, "_var_metadata", _Released(self._var_metadata))
+        _SLOT.__set__(self, param)
+        self._var_metadata[_RULES] = param._rules
+
+    @property
+    def _raw_value(self) -> Any:
+        param = self._core
+        return param._leaves[0] if _is_one_array(param._rules) else param
+
+    @_raw_value.setter
+    def _raw_value(self, value: Any) -> None:
+        if isinstance(value, core.Param):
+            self._hold(value)
+        elif isinstance(_held_by(self), core.Param):
+            self._hold(_loading.with_value(self._core, value))
+        else:  # Flax's constructor, which has yet to shard it
+            _SLOT.__set__(self, value)
+
+    def _check_can_update(self) -> None:
+        if not self._core._storage.in_place:
+            super()._check_can_update()
+
+    def _change(self, assign: Callable[[core.Param], None]) -> None:
+        self._check_can_update()
+        param = _loading.writable(self._core)
+        assign(param)
+        self._hold(param)
+
+    # Reading and assigning
+
+    @property
+    def value(self) -> Any:
+        """The same as `param[...]`."""
+        return self[...]
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self[...] = value
+
+    raw = _assignable("raw")
+    frozen = _assignable("frozen")
+    mask = _assignable("mask")
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self._core.shape
+
+    def __len__(self) -> int:
+        return len(self._core)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.get_value(), dtype=dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        # Flax would hand `.T`, `.sum` and the like to the stored array, past the hook and the constraint.
+        if name in object.__getattribute__(self, "_var_metadata"):
+            return self._var_metadata[name]
+        if not name.startswith("_"):
+            param = self._core
+            if name in (*OPTIONS, "trainable", "dtype", "ndim", "size", "sharding"):
+                return getattr(param, name)
+            if name in ATTRIBUTES or hasattr(param._storage.like(param._leaves), name):
+                return getattr(self.get_value(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def get_value(self, *, index: Any = MISSING) -> Any:
+        if self._var_metadata.get("on_get_value"):
+            return nnx.Variable._new(self._core.value, self._var_metadata).get_value(index=index)
+        return self._core.value if isinstance(index, Missing) or index is ... else self._core[index]
+
+    def set_value(self, value: Any, *, index: Any = MISSING) -> None:
+        if self._var_metadata.get("on_set_value"):
+            hooked = nnx.Variable._new(None, self._var_metadata)
+            hooked.set_value(value)
+            value = hooked.get_raw_value()
+        if isinstance(index, Missing):
+            self._check_can_update()
+            self._hold(_loading.with_value(self._core, value))
+        elif index is ...:
+            self._change(lambda param: setattr(param, "value", value))
+        else:
+            self._change(lambda param: param.__setitem__(index, value))
+
+    # How Flax moves values and metadata about. None of these may drop a rule.
+
+    def get_raw_value(self) -> Any:  # type: ignore[misc]
+        # Graph-mode jit brings values back and metadata not, so the rules travel in the value.
+        return self._core if _callers.is_transform() else self._raw_value
+
+    def set_raw_value(self, value: Any, *, _unsafe_bypass_check: bool = False) -> None:
+        if isinstance(value, core.Param) and _callers.is_update():
+            value = _loading.with_rules_added(self._core, value)
+        super().set_raw_value(value, _unsafe_bypass_check=_unsafe_bypass_check)
+
+    def update_from_state(self, variable_state: Any) -> None:
+        new = contents(variable_state)
+        if not isinstance(new, core.Param):
+            new = _loading.with_value(self._core, new)
+        elif _callers.is_update() and not isinstance(variable_state._var_metadata, _Released):
+            new = _loading.with_rules_added(self._core, new)
+        self._var_metadata = variable_state.get_metadata() | {"hijax": False, "ref": False}
+        self._hold(new)
+
+    def copy_from(self, other: Any) -> None:
+        super().copy_from(other)
+        self._hold(other._core)
+
+    def get_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        # `nnx.update(stock_model, state)` copies our metadata into a variable that would ignore the rules in it.
+        receiver = _callers.receiver()
+        if isinstance(receiver, nnx.Param):
+            object.__setattr__(receiver, "__class__", ruled_type(type(receiver)))
+            receiver._hold(self._core)
+        return super().get_metadata(*args, **kwargs)
+
+    def set_metadata(self, *args: Any, **kwargs: Any) -> None:
+        self._check_can_update()
+        namesakes = _pop_options(self._var_metadata)  # a stock variable's own metadata, from before it had rules
+        try:
+            super().set_metadata(*args, **kwargs)
+            options = _pop_options(self._var_metadata)
+        finally:
+            self._var_metadata.update(namesakes)
+        self._hold(self._core.replace(**options) if options else self._core)
+
+    def copy(self, value: Any = MISSING, *, _copy_ref: bool = True, **updates: Any) -> Any:
+        """A new variable, with another `value` or `raw`, other options or other metadata, and the rest as here."""
+        param, options = self._core, _pop_options(updates)
+        if param._storage.in_place and _copy_ref:
+            param = param.copy()
+        if "raw" in updates:
+            options["raw"] = updates.pop("raw")
+        if options:
+            param = param.replace(None if isinstance(value, Missing) else value, **options)
+        elif isinstance(value, core.Param):
+            param = _loading.with_rules_added(param, value)
+        elif not isinstance(value, Missing):
+            param = _loading.with_value(param, value)
+        return self._new(param, self._var_metadata | updates)
+
+    replace = to_state = copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # A class from `ruled_type` has no name to be imported by.
+        return _restored, (_STOCK_TYPES.get(type(self), type(self)), self._core, dict(self._var_metadata))
+
+    # Showing
+
+    def _shown(self) -> Any:
+        """A stock variable to print in this one's place. A nested core Param prints its own options."""
+        param, metadata = self._core, _without_rules(self._var_metadata)
+        if _is_one_array(param._rules):
+            metadata |= {name: option for name, option in param._rules.fields().items() if option and name != "storage"}
+        return _STOCK_TYPES.get(type(self), nnx.Param)._new(self._raw_value, metadata)
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        return self._shown().__nnx_repr__()
+
+    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
+        return self._shown().__treescope_repr__(path, subtree_renderer)
+
+
+_STOCK_TYPES: dict[type, Any] = {Param: nnx.Param}
+
+
+@functools.cache
+def ruled_type(stock: type) -> Any:
+    """The class that has the rules and is still a `stock`, so that a filter such as `nnx.LoRAParam` finds it."""
+    if issubclass(stock, Param):
+        return stock
+    if stock is nnx.Param:
+        return Param
+    ruled = types.new_class(stock.__name__, (stock, Param), exec_body=lambda body: body.update(__module__=__name__))
+    _STOCK_TYPES[ruled] = stock
+    return ruled
+
+
+def contents(variable: Any) -> Any:
+    """The core Param in any variable, or else its plain value."""
+    if isinstance(variable, Param):
+        return variable._core
+    value = variable.get_raw_value()
+    return value[...] if variable.ref else value
+
+
+def around(like: Any, leaf: Any) -> Any:
+    """A new variable with the class and the metadata of `like`, which has rules if `leaf` is a core Param."""
+    old: type = type(like)
+    if isinstance(leaf, core.Param):
+        return ruled_type(old)._new(leaf, copy.copy(like._var_metadata))
+    return _STOCK_TYPES.get(old, old)._new(leaf, _without_rules(like._var_metadata))
+
+
+def refuse_stateful(metadata: dict[str, Any]) -> None:
+    if metadata["hijax"] or metadata["ref"]:
+        raise TypeError(
+            "a parameter with NNX's own hijax=True or ref=True cannot have rules. Convert the model with "
+            'nnx.with_vars(model, hijax=False, ref=False), and use storage="hijax" or storage="ref" instead.'
+        )
+
+
+def _restored(stock: type, param: core.Param, metadata: dict[str, Any]) -> Param:
+    return ruled_type(stock)._new(param, metadata)
+
+
+def _held_by(variable: Param) -> Any:
+    try:
+        return _SLOT.__get__(variable)
+    except AttributeError:
+        return None
+
+
+def _pop_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: keywords.pop(name) for name in OPTIONS if name in keywords}
+
+
+def _without_rules(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in metadata.items() if name != _RULES}

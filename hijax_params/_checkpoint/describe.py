@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from .. import _builtin, _compat, _paths
 from .._optimizer import OptimizerState, Seat
 from .._param import Param
-from .._sites import Sites, Tree
+from .._sites import Tree, load_backends
 from . import container, manifest, walk
 from .manifest import Node
 from .tensors import DTYPES, Tensor
@@ -22,7 +24,7 @@ _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.
 
 
 def describe(tree: Tree) -> tuple[Node, dict[str, Tensor]]:
-    Sites(())  # registers the boxes of the frameworks in use
+    load_backends()
     describer = _Describer()
     return describer.node(tree, ()), describer.named_tensors()
 
@@ -67,14 +69,16 @@ class _Describer:
                 f"the tree is nested more than {manifest.MAX_DEPTH} levels deep under {manifest.join(keys[:5])!r}, "
                 "which is the limit. Flatten it, and check that it does not contain itself."
             )
-        content, _ = walk.unboxed(boxed)
-        branch = walk.branch(content)
-        if branch is None:
-            with _paths.at(manifest.join(keys)):
+        with _paths.at(manifest.join(keys)):
+            content, _ = walk.unboxed(boxed)
+            branch = walk.branch(content)
+            if branch is None:
                 node = self._leaf(content, manifest.join(keys))
-        else:
+        if branch is not None:
             node = self._branch(content, branch[0], keys)
         identity = walk.identity(boxed, content)
+        if identity is None and node["kind"] == "object" and not isinstance(content, tuple):
+            identity = id(content)  # a module that is used twice
         if identity is not None:
             self._share(node, "shared", identity, boxed)
         return node
@@ -87,7 +91,7 @@ class _Describer:
         node: Node = {"kind": "object", "type": type(content).__name__}
         if isinstance(content, OptimizerState):
             node = {"kind": "optimizer", "seats": [self._seat(seat, keys) for seat in content.layout.seats]}
-            children = [(key, child) for key, child in children if key != "layout"]
+            children = [(part, getattr(content, part)) for part in manifest.OPTIMIZER_PARTS]
         elif type(content) in (list, tuple) or (type(content) is dict and all(map(manifest.is_key, content))):
             node = {"kind": type(content).__name__}
         node["children"] = [[key, self.node(child, (*keys, key))] for key, child in children]
@@ -149,9 +153,9 @@ class _Describer:
             raise TypeError("the Param holds no floating-point array any more. Save its leaves, or leave it out.")
         node: Node = {"kind": "param", "frozen": param.frozen}
         node |= {"storage": param.storage, "dynamic_mask": param.dynamic_mask}
-        self._tensor(node, "tensor", path, param, lambda: param.value)
+        self._tensor(node, "tensor", path, param, lambda: _numbers(param, param.constraint))
         if param.constraint is not None:
-            self._tensor(node, "raw", path, param, lambda: param.raw)
+            self._tensor(node, "raw", path, param, lambda: _numbers(param, None))
         for option in ("hook", "constraint"):
             if (function := getattr(param, option)) is not None:
                 node[option] = _function(function)
@@ -159,11 +163,30 @@ class _Describer:
             self._tensor(node, "mask", path, static.array, lambda: static.array)
             if static.value_shape != param.shape:
                 node["mask_for"] = static.value_shape
-        elif (mask := param.mask) is not None:
-            self._tensor(node, "mask", path, mask, lambda: param.mask)
+        elif param.dynamic_mask or param.mask is not None:
+            self._tensor(node, "mask", path, jax.ShapeDtypeStruct(param.shape, bool), lambda: _mask(param))
         if (ref := walk.in_place(param)) is not None:
             self._share(node, "shared_value", id(ref), ref)
         return node
+
+
+def _numbers(param: Param, constraint: Any) -> Any:
+    needs_work = constraint is not None or param._storage.trains_whole_leaf
+    return _computed(param, constraint) if needs_work else param.raw
+
+
+# Under jit the steps are fused, so that the result is the only array that they allocate.
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _computed(param: Param, constraint: Any) -> jax.Array:
+    raw = param._storage.unpack(param._leaves, param._rules)
+    return raw if constraint is None else constraint.forward(raw)
+
+
+@jax.jit
+def _mask(param: Param) -> jax.Array:
+    return jnp.broadcast_to(param.mask, param.shape)
 
 
 def _function(function: Any) -> Any:

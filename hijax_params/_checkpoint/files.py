@@ -71,5 +71,5 @@ def loading(what: str) -> Iterator[None]:
     """Make each fault of a checkpoint a ValueError that says which checkpoint it is."""
     try:
         yield
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"cannot load {what}: {error}") from error

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import _compat
 from .._param import Param
-from .._sites import Sites, Tree
+from .._sites import Tree, load_backends
 from . import walk
 from .manifest import Node, join
 from .restore import Keys, places, restore
@@ -23,7 +23,7 @@ from .tensors import Tensor, fits_jax
 def restore_foreign(tensors: Mapping[str, Tensor], like: Tree) -> Tree:
     if like is None:
         return restore({"kind": "dict", "children": [[n, _array(n, tensors)] for n in tensors]}, tensors, None)
-    Sites(())  # registers the boxes of the frameworks in use
+    load_backends()
     nodes: dict[Keys, Node] = {}
     claims = collections.Counter[str]()
     tied = collections.defaultdict[Hashable, list[Keys]](list)

@@ -160,7 +160,9 @@ class Leaves:
                 if (first.shape, first.dtype, first.storage) != (param.shape, param.dtype, param.storage):
                     raise damaged("Params that share a value differ in shape, dtype or storage")
                 param = from_leaves(param._rules, (first._leaves[0], *param._leaves[1:]))
-            return jax.block_until_ready(param) if walk.in_place(param) is None else param
+            # Waiting frees the temporary arrays. A Ref can only be waited for by reading it.
+            jax.block_until_ready(param if walk.in_place(param) is None else param.frozen)
+            return param
 
         return build
 

@@ -22,6 +22,7 @@ Node = dict[str, Any]
 Check = Callable[[Any], bool]
 
 FORMS = ("jax", "weak", "ref", "numpy", "numpy_scalar", "python")
+OPTIMIZER_PARTS = ("inner", "clocks", "was_trainable")
 
 
 def encode(tree: Node, tensors: Mapping[str, Tensor]) -> str:
@@ -154,7 +155,7 @@ def _check_node(node: Any, schema: dict[str, dict[str, Check]], keys: tuple[Any,
         raise damaged(f"its manifest at {path!r} has only one of 'raw' and 'constraint'")
     if kind == "optimizer":
         parts = dict(children(node))
-        if list(parts) != ["inner", "clocks", "was_trainable"]:
+        if tuple(parts) != OPTIMIZER_PARTS:
             raise damaged(f"the optimizer state at {path!r} lacks a part")
         for seat in node["seats"]:
             _check_fields(seat, schema["seat"], path)

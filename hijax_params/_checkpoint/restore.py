@@ -6,6 +6,7 @@ Children are matched by key and not by the type of their container, so a dict lo
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -16,7 +17,7 @@ from .. import _paths
 from .._masks import StaticMask
 from .._optimizer import Layout, OptimizerState, Seat
 from .._rules import Rules
-from .._sites import Sites, Tree, is_site
+from .._sites import Tree, load_backends
 from .._storage import storage_for
 from . import manifest, walk
 from .leaves import NO_LIKE, Build, Leaves, Mismatch
@@ -31,7 +32,7 @@ _EMPTY = {"none": None, "absent": optax.MaskedNode()}
 
 
 def restore(tree: Node, tensors: Mapping[str, Tensor], like: Tree, problems: tuple[str, ...] = ()) -> Tree:
-    Sites(())  # registers the boxes of the frameworks in use
+    load_backends()
     planner = _Planner(Leaves(tensors), list(problems))
     build = planner.plan(tree, NO_LIKE if like is None else like, ())
     if planner.problems:
@@ -39,6 +40,9 @@ def restore(tree: Node, tensors: Mapping[str, Tensor], like: Tree, problems: tup
         lines += [f"\n  and {len(planner.problems) - _SHOWN} more"] if len(planner.problems) > _SHOWN else []
         heading = "it cannot be loaded as it is" if like is None else "it does not fit `like`"
         raise ValueError(f"{heading}:{''.join(lines)}")
+    # Laying out a large array takes room, of which there is most before the others are loaded.
+    for _, read in sorted(planner.reads, key=lambda sized: -sized[0]):
+        read()
     result = build()
     for assign in planner.leaves.assignments:
         assign()
@@ -61,7 +65,8 @@ class _Planner:
     leaves: Leaves
     problems: list[str]
     relaid: _Relaid | None = None
-    shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    shared: dict[Hashable, Build] = dataclasses.field(default_factory=dict)
+    reads: list[tuple[int, Build]] = dataclasses.field(default_factory=list)  # each leaf, with its size
 
     def _problem(self, keys: Keys, what: str) -> Build:
         self.problems.append(f"{join(keys)!r}: {what}" if keys else what)
@@ -69,28 +74,28 @@ class _Planner:
 
     def plan(self, node: Node, boxed: Any, keys: Keys) -> Build:
         like, close = walk.unboxed(boxed)
-        count = len(self.problems)
+        problems, reads = len(self.problems), len(self.reads)
         content = self._content(node, like, keys)
-        if len(self.problems) > count and self._is_relaid(node, like, keys):
+        if len(self.problems) > problems and self._is_relaid(node, like, keys):
             alone = dataclasses.replace(self, problems=[], relaid=None)
+            del self.reads[reads:]
             content = alone._content(node, NO_LIKE, keys)
             if not alone.problems:
-                del self.problems[count:]
+                del self.problems[problems:]
+        if walk.in_place(like) is not None:
+            self.reads.append((0, content))
+            return lambda: boxed
 
-        def build() -> Any:
-            new = content()
-            return boxed if new is like and walk.in_place(like) is not None else close(new)
+        # A leaf is shared as it was when saved. A container is shared only if `like` shares it too.
+        group = (node["shared"], id(like) if "children" in node else None) if "shared" in node else None
+        content = self._once(group, content)
+        if "tensor" in node:
+            self.reads.append((self.leaves.tensors[node["tensor"]].nbytes, content))
+        return self._once((group, type(boxed)) if group and walk.is_box(boxed) else None, lambda: close(content()))
 
-        if "shared" not in node or walk.in_place(like) is not None:
-            return build
-        group = node["shared"], type(boxed) if is_site(boxed) and boxed is not like else None
-
-        def build_once() -> Any:
-            if group not in self.shared:
-                self.shared[group] = build()
-            return self.shared[group]
-
-        return build_once
+    def _once(self, group: Hashable | None, build: Build) -> Build:
+        build = functools.cache(build)
+        return build if group is None else self.shared.setdefault(group, build)
 
     def _is_relaid(self, node: Node, like: Any, keys: Keys) -> bool:
         if self.relaid is None:
@@ -181,7 +186,9 @@ class _Planner:
         masks = parts["was_trainable"]
         same_masks = dict(manifest.children(masks)).keys() == like.was_trainable.keys()
         was_trainable = self.plan(masks, like.was_trainable if same_masks else NO_LIKE, (*keys, "was_trainable"))
-        return lambda: OptimizerState(inner(), clocks(), was_trainable(), Layout(seats))
+        return lambda: OptimizerState(
+            inner=inner(), clocks=clocks(), was_trainable=was_trainable(), layout=Layout(seats)
+        )
 
     def _seat(self, node: Node) -> Seat:
         value_shape, mask = tuple(node["value_shape"]), None

@@ -1,6 +1,6 @@
 """One level of a user's tree: what saving and loading both need to know about a node.
 
-Boxes add nothing to a path, whether they hold a parameter or other state.
+A framework's boxes and wrappers add nothing to a path, whether they hold a parameter or other state.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _compat, _paths
+from .. import _compat, _paths, _sharing
 from .._param import Param
-from .._sites import Site, is_site, open_node
+from .._sites import _WRAPPERS, Site, is_site, open_node
 from . import manifest
 
 NUMBERS = (bool, int, float, complex)
@@ -30,16 +30,18 @@ def _one_level(node: Any) -> tuple[Children, Any]:
 
 def unboxed(node: Any) -> tuple[Any, Callable[[Any], Any]]:
     """What `node` holds, and a function that puts something else in a box like it."""
-    if not is_site(node) or isinstance(node, Param):
-        return node, lambda content: content
-    content = open_node(node)
-    if content is not node:
+    if is_box(node) and (content := open_node(node)) is not node:
         return content, Site("", node, content).close
-    found, treedef = _one_level(node)
-    if len(found) != 1 or found[0][1] is node:
-        return node, lambda content: content
-    content, close = unboxed(found[0][1])
-    return content, lambda new: treedef.unflatten([close(new)])
+    if is_box(node) or isinstance(node, tuple(_WRAPPERS)):
+        found, treedef = _one_level(node)
+        if len(found) == 1 and found[0][1] is not node:
+            content, close = unboxed(found[0][1])
+            return content, lambda new: treedef.unflatten([close(new)])
+    return node, lambda content: content
+
+
+def is_box(node: Any) -> bool:
+    return is_site(node) and not isinstance(node, Param)
 
 
 def branch(node: Any) -> tuple[Children, Callable[[list[Any]], Any]] | None:
@@ -50,6 +52,7 @@ def branch(node: Any) -> tuple[Children, Callable[[list[Any]], Any]] | None:
         return None
     found, treedef = _one_level(node)
     if found and found[0][1] is node:
+        _sharing.refuse_opaque(node)
         return None
     return [(_entry_key(keys[0]), child) for keys, child in found], treedef.unflatten
 
@@ -74,7 +77,9 @@ def identity(node: Any, content: Any) -> Hashable | None:
     """Equal for the places of one mutable object. None for a value, which has no identity to keep."""
     if isinstance(content, Param) and in_place(content) is not None:
         return (*map(id, content._leaves), content._rules)
-    return id(node) if is_site(node) or _compat.is_ref(node) else None
+    if is_box(node):
+        return id(node)
+    return id(content) if isinstance(content, Param) or _compat.is_ref(content) else None
 
 
 def is_key_array(leaf: Any) -> bool:
@@ -83,10 +88,18 @@ def is_key_array(leaf: Any) -> bool:
 
 def external_text(leaf: Any) -> str | None:
     """How a checkpoint notes a leaf that is code and not data, and must come from `like`. None for any other."""
-    if isinstance(leaf, enum.Enum | np.dtype):
-        return str(leaf)
+    if isinstance(leaf, enum.Enum):
+        return f"{type(leaf).__name__}.{leaf.name}"
+    if isinstance(leaf, np.dtype):
+        return f"dtype({leaf.name})"
+    return "function" if _is_function(leaf) else None
+
+
+def _is_function(leaf: Any) -> bool:
+    """An object that can be called is not one if it may hold weights, which would then be lost."""
     if not callable(leaf):
-        return None
-    attributes = {} if isinstance(leaf, type | functools.partial) else getattr(leaf, "__dict__", {})
-    holds_numbers = any(isinstance(x, (Param, *ARRAYS)) for x in jax.tree.leaves(list(attributes.values())))
-    return None if holds_numbers else "function"
+        return False
+    if hasattr(leaf, "__name__") or isinstance(leaf, functools.partial):
+        return True
+    attributes = jax.tree.leaves(list(vars(leaf).values()) if hasattr(leaf, "__dict__") else leaf)
+    return all(isinstance(x, (str, *NUMBERS)) or hasattr(x, "__name__") for x in attributes)

@@ -1,0 +1,49 @@
+"""What the checkpoint tests share: a strict comparison of trees, and files put together by hand."""
+
+import json
+
+import jax
+import numpy as np
+
+import hijax_params as hp
+
+
+def facts(leaf):
+    """All that a checkpoint must keep of a leaf, with the numbers as bytes."""
+    if hp.is_param(leaf):
+        mask = None if leaf.mask is None else (leaf.mask.shape, np.asarray(leaf.mask).tolist())
+        return leaf.storage, leaf.frozen, leaf.dynamic_mask, leaf.hook, leaf.constraint, mask, facts(leaf.raw)
+    if isinstance(leaf, jax.Array):
+        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        numbers = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        return "jax", str(leaf.dtype), leaf.shape, jax.typeof(leaf).weak_type, numbers.tobytes()
+    if isinstance(leaf, np.ndarray | np.generic):
+        return type(leaf), leaf.dtype, leaf.shape, leaf.tobytes()
+    return type(leaf), repr(leaf)
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(actual, hp.is_param), jax.tree.leaves(expected, hp.is_param), strict=True
+    ):
+        assert facts(a) == facts(b), jax.tree_util.keystr(path)
+
+
+def split(data):
+    """The header and the tensors' bytes of a safetensors file."""
+    length = int.from_bytes(data[:8], "little")
+    return json.loads(data[8 : 8 + length]), data[8 + length :]
+
+
+def joined(header, body=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + body
+
+
+def edit_manifest(path, edit):
+    header, body = split(path.read_bytes())
+    manifest = json.loads(header["__metadata__"]["hijax_params"])
+    edit(manifest)
+    header["__metadata__"]["hijax_params"] = json.dumps(manifest)
+    path.write_bytes(joined(header, body))

@@ -1,0 +1,345 @@
+"""The file itself: other tools and ours read each other's, a save is atomic, and a bad file gets a clear error."""
+
+import errno
+import os
+import pickle
+import signal
+import stat
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors
+import safetensors.numpy
+from checkpoint_helpers import assert_same, edit_manifest, joined, split
+from helpers import ALL_KINDS, F, T, close, equal, make
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hijax_params as hp
+from hijax_params._checkpoint import container
+
+VALUE = np.array([[1.5, 2.0], [0.25, 3.0]], np.float32)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+# Other tools
+
+
+def test_other_tools_find_each_value_whole_under_its_path(path):
+    tree = {kind: make(VALUE, kind, mask=[[T], [F]], constraint=hp.constraints.positive()) for kind in ALL_KINDS}
+    hp.save(path, {"mlp/~/linear": tree, "tied": [tree["array"]], "transposed": VALUE.T})
+    tensors = safetensors.numpy.load_file(path)
+    for kind in ALL_KINDS:
+        close(tensors[f"mlp/~/linear/{kind}"], VALUE)
+        close(tensors[f"mlp/~/linear/{kind}:raw"], np.log(np.expm1(VALUE)))
+        equal(np.broadcast_to(tensors[f"mlp/~/linear/{kind}:mask"], (2, 2)), [[T, T], [F, F]])
+    close(tensors["tied/0"], VALUE)
+    equal(tensors["transposed"], VALUE.T)
+
+
+def test_the_safetensors_library_opens_a_file_with_every_dtype_and_odd_names(path):
+    names = ["bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu", "float8_e3m4", "int4", "complex128"]
+    tree = {name: np.ones(3, getattr(jnp, name)) for name in names}
+    hp.save(path, tree | {"key": jax.random.key(5), "__metadata__": True, "权重\ud800": 1})
+    found = {name: (info["dtype"], info["shape"]) for name, info in safetensors.deserialize(path.read_bytes())}
+    assert found == {
+        "bfloat16": ("BF16", [3]),
+        "float8_e4m3fn": ("F8_E4M3", [3]),
+        "float8_e5m2fnuz": ("F8_E5M2FNUZ", [3]),
+        "float8_e8m0fnu": ("F8_E8M0", [3]),
+        "float8_e3m4": ("U8", [3]),
+        "int4": ("U8", [3]),
+        "complex128": ("F64", [3, 2]),
+        "key": ("U32", [2]),
+        "__metadata__#2": ("BOOL", []),
+        "权重\\ud800": ("I64", []),
+    }
+
+
+def test_a_foreign_file_loads_as_a_flat_dict_and_is_not_narrowed(path):
+    tensors = {"a/w": VALUE, "half": VALUE.astype(jnp.bfloat16), "ids": np.array([2**40])}
+    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    assert_same(hp.load(path), tensors | {"a/w": jnp.asarray(VALUE), "half": jnp.asarray(tensors["half"])})
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("name", ["layers/0/w", "layers.0.w"])
+def test_a_foreign_file_keeps_the_rules_of_like(path, kind, name):
+    def model(value):
+        w = make(value, kind, frozen=True, mask=[[T], [F]], hook=jnp.sign, constraint=hp.constraints.positive())
+        return {"layers": [{"w": w, "activation": jnp.tanh, "heads": 4}]}
+
+    safetensors.numpy.save_file({name: VALUE}, path)
+    assert_same(hp.load(path, like=model(jnp.ones((2, 2)))), model(VALUE))
+
+
+def test_a_foreign_file_may_store_tied_weights_once(path):
+    tied = hp.Param(0 * VALUE)
+    for tensors, is_tied in [({}, True), ({"head": VALUE}, True), ({"head": -VALUE}, False)]:
+        safetensors.numpy.save_file({"embed": VALUE} | tensors, path)
+        loaded = hp.load(path, like={"head": tied, "embed": tied})
+        assert (loaded["head"] is loaded["embed"]) == is_tied
+        equal(loaded["embed"].value, VALUE)
+        equal(loaded["head"].value, tensors.get("head", VALUE))
+
+
+def test_a_foreign_file_that_disagrees_with_like_lists_the_paths(path):
+    safetensors.numpy.save_file({"extra": VALUE, "w": VALUE, "a/b": VALUE}, path)
+    with pytest.raises(ValueError, match="model.safetensors") as caught:
+        hp.load(path, like={"w": VALUE[0], "missing": VALUE, "a/b": VALUE, "a": {"b": VALUE}})
+    assert str(caught.value).splitlines()[1:] == [
+        "  'extra': only in the checkpoint",
+        "  'a/b': several places in `like` have this name",
+        "  'w': float32[2, 2] in the checkpoint, float32[2] in `like`",
+        "  'missing': only in `like`",
+    ]
+
+
+def test_a_foreign_value_outside_the_constraint_of_like_is_refused(path):
+    safetensors.numpy.save_file({"w": -VALUE}, path)
+    with pytest.raises(ValueError, match="model.safetensors.*'w'.*outside the constraint"):
+        hp.load(path, like={"w": hp.Param(VALUE, constraint=hp.constraints.positive())})
+
+
+# Atomic saves
+
+INTERRUPTED_SAVES = """
+import errno, os, resource, signal, sys
+import numpy as np
+import hijax_params as hp
+
+path, tree = sys.argv[1], {name: np.ones(50_000) for name in "abc"}
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+try:
+    hp.save(path, tree)  # Python ignores SIGXFSZ, so the write fails as it does on a full disk
+except OSError as error:
+    print(errno.errorcode[error.errno], error.filename == path, *os.listdir(os.path.dirname(path)), flush=True)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+hp.save(path, tree)  # and now the kernel kills the process in the middle of a tensor
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs RLIMIT_FSIZE")
+def test_a_full_disk_and_a_killed_process_leave_the_earlier_file_whole(path):
+    hp.save(path, {"w": VALUE})
+    before = path.read_bytes()
+    command = [sys.executable, "-B", "-c", INTERRUPTED_SAVES, str(path)]
+    child = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert child.stdout.split() == ["EFBIG", "True", path.name], child.stderr
+    assert child.returncode == -signal.SIGXFSZ
+    assert [file.stat().st_size for file in path.parent.glob(".model.safetensors.*.tmp")] == [500_000]
+    assert path.read_bytes() == before
+    hp.save(path, {"w": -VALUE})
+    equal(hp.load(path)["w"], -VALUE)
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
+def test_a_failure_at_the_last_moment_leaves_only_the_earlier_file(path, monkeypatch, error):
+    def fail(descriptor):
+        raise error
+
+    hp.save(path, 1)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(type(error)):
+        hp.save(path, 2)
+    assert (hp.load(path), list(path.parent.iterdir())) == (1, [path])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and modes")
+def test_saving_again_keeps_the_permissions_and_a_link(path):
+    hp.save(path, 1)
+    path.chmod(0o640)
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    hp.save(link, 2)
+    assert (hp.load(path), link.is_symlink(), stat.S_IMODE(path.stat().st_mode)) == (2, True, 0o640)
+
+
+def test_a_path_that_cannot_be_a_file_is_named(tmp_path):
+    with pytest.raises(ValueError, match=f"{tmp_path.name}.*not a regular file"):
+        hp.save(tmp_path, 1)
+    with pytest.raises(FileNotFoundError, match="nothing was saved.*nowhere.model'"):
+        hp.save(tmp_path / "nowhere" / "model", 1)
+
+
+# Bad files
+
+
+def entry(start=0, end=4, dtype="F32", shape=(1,)):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+
+
+BAD_FILES = {
+    "only 0 bytes": b"",
+    "not a safetensors file": pickle.dumps({"weights": [1.0, 2.0]}),
+    "the limit is 100,000,000": (100_000_001).to_bytes(8, "little") + b"{}",
+    "not valid JSON": joined(b'{"\xff": 1}'),
+    "occurs twice": joined(b'{"w": 1, "w": 2}'),
+    "nested too deeply": joined(b'{"w":' + b"[" * 1_000_000),
+    "not a map of strings": joined({"__metadata__": {"a": 1}}),
+    "'w' has 4 bytes, but .* need 4398046511104": joined({"w": entry(shape=[2**40])}, bytes(4)),
+    "truncated: .* needs 4,398,046,511": joined({"w": entry(end=2**42, shape=[2**40])}, bytes(4)),
+    "'w' lacks a valid": joined({"w": entry(end=0, shape=[0, 2**62, 2**62])}),
+    "'b' does not begin where": joined({"a": entry(), "b": entry()}, bytes(4)),
+    "2 bytes follow": joined({"w": entry()}, bytes(6)),
+    "'w' has the dtype 'F6_E2M3'": joined({"w": entry(dtype="F6_E2M3")}, bytes(4)),
+    "neither 0 nor 1": joined({"w": entry(end=1, dtype="BOOL")}, b"\2"),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_is_refused_by_name(path, message):
+    path.write_bytes(BAD_FILES[message])
+    with pytest.raises(ValueError, match=f"model.safetensors.*{message}"):
+        hp.load(path)
+
+
+def test_a_file_cut_anywhere_is_called_truncated(path):
+    hp.save(path, {"w": hp.Param(VALUE, mask=[T, F])})
+    for size in reversed(range(path.stat().st_size)):
+        os.truncate(path, size)
+        with pytest.raises(ValueError, match="model.safetensors.*truncated"):
+            hp.load(path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: m.update(version=2, tree="anything"), "version 2, which is newer.*Upgrade"),
+        (lambda m: m["tree"].update(hook=["os.system", "1"]), "'os.system' is not a built-in"),
+        (lambda m: m["tree"].update(hook=["positive"]), "not a function"),
+        (lambda m: m["tree"].update(storage="tape"), "'tape' is unknown"),
+        (lambda m: m["tree"].update(frosen=True), "unknown field 'frosen'"),
+        (lambda m: m["tree"].pop("frozen"), "no valid 'frozen'"),
+        (lambda m: m["tensors"]["value"].update(shape=[4]), r"'value' is float32\[2, 2\], but .* float32\[4\]"),
+        (lambda m: m["tensors"].clear(), "does not list the tensors"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_manifest_that_cannot_be_followed_is_refused(path, edit, message):
+    hp.save(path, hp.Param(VALUE))
+    edit_manifest(path, edit)
+    with pytest.raises(ValueError, match=f"model.safetensors.*{message}"):
+        hp.load(path)
+
+
+def test_nesting_is_limited_to_100_levels(path):
+    tree = 1.0
+    for _ in range(100):
+        tree = [tree]
+    hp.save(path, tree)
+    assert hp.load(path) == hp.load(path, like=tree) == tree
+    with pytest.raises(ValueError, match="more than 100 levels"):
+        hp.save(path, [tree])
+    edit_manifest(path, lambda m: m.update(tree={"kind": "list", "children": [[0, m["tree"]]]}))
+    with pytest.raises(ValueError, match="model.safetensors.*more than 100 levels"):
+        hp.load(path)
+
+
+def test_a_header_that_could_not_be_read_is_not_written(path, monkeypatch):
+    monkeypatch.setattr(container, "MAX_HEADER_BYTES", 1000)
+    with pytest.raises(ValueError, match="the limit is 1,000"):
+        hp.save(path, {"notes": "x" * 1000})
+    assert not path.exists()
+
+
+# Properties of the reader. They cost no compilation, so they run on more examples than the profile's.
+
+MANY = settings(max_examples=6 * settings().max_examples)
+JSON = st.recursive(
+    st.sampled_from([None, True, -1, 0, 1, 2, 4, 2**63, 0.5, "", "U8", "F32", "w", "w:mask", "list", "array", "ref"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["kind", "own", "w"]), inner),
+    max_leaves=4,
+)
+
+
+def mutate(data, document):
+    """Replace or remove one value, anywhere in a JSON document."""
+
+    def slots(node):
+        for key in list(node) if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            if isinstance(node[key], dict | list):
+                yield from slots(node[key])
+
+    node, key = data.draw(st.sampled_from(list(slots(document))))
+    if data.draw(st.booleans()):
+        del node[key]
+    else:
+        node[key] = data.draw(JSON)
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("properties") / "model.safetensors"
+
+
+@given(
+    st.dictionaries(
+        st.text('a/.#"\\\né权🙂', max_size=4),
+        st.builds(
+            lambda seed, shape, dtype: np.asarray(np.random.default_rng(seed).integers(0, 4, shape), dtype),
+            st.integers(0, 99),
+            st.lists(st.integers(0, 3), max_size=3),
+            st.sampled_from(["?", "i1", "u2", "f2", "f4", "c8", "f8", "i8"]),
+        ),
+        max_size=4,
+    )
+)
+def test_the_reader_and_the_writer_agree_with_the_safetensors_library(scratch, tensors):
+    safetensors.numpy.save_file(tensors, scratch)
+    assert_same(jax.tree.map(np.asarray, hp.load(scratch)), tensors)
+    hp.save(scratch, {"x": tensors})
+    assert_same(safetensors.numpy.load_file(scratch), {f"x/{name}": array for name, array in tensors.items()})
+
+
+@MANY
+@given(st.data())
+def test_a_changed_header_is_refused_or_read_as_the_library_reads_it(scratch, data):
+    original = safetensors.numpy.save({"w": VALUE, "n": np.arange(4, dtype="u1"), "e": VALUE[:0]}, {"a": "b"})
+    header, body = split(original)
+    if data.draw(st.booleans()):
+        mutate(data, header)
+        changed = joined(header, body)
+    else:
+        at = data.draw(st.integers(0, len(original) - len(body) - 1))
+        changed = original[:at] + data.draw(st.binary(max_size=2)) + original[at + 1 :]
+    scratch.write_bytes(changed)
+    try:
+        loaded = hp.load(scratch)
+    except ValueError as error:
+        assert "model.safetensors" in str(error)
+    else:
+        assert_same(jax.tree.map(np.asarray, loaded), safetensors.numpy.load(changed))
+
+
+@pytest.fixture(scope="module")
+def rich(scratch):
+    w = hp.Param(VALUE, mask=[T, F], hook=hp.hooks.scale(2), constraint=hp.constraints.positive())
+    plain = {"w": w, "tied": w, "rest": (1, "s", None, jax.random.key(0))}
+    trees = [(plain, None), (plain, plain), (state := hp.optimizer(optax.adam(1)).init({"w": w, "n": 1}), state)]
+    return [(hp.save(scratch, tree) or scratch.read_bytes(), like) for tree, like in trees]
+
+
+@MANY
+@given(st.data())
+def test_a_changed_manifest_is_refused_by_name_or_still_makes_a_tree(scratch, rich, data):
+    original, like = data.draw(st.sampled_from(rich))
+    scratch.write_bytes(original)
+    edit_manifest(scratch, lambda manifest: mutate(data, manifest))
+    try:
+        loaded = hp.load(scratch, like=like)
+    except ValueError as error:
+        assert "model.safetensors" in str(error)
+    else:
+        assert repr(hp.from_state(hp.to_state(loaded), like=like)) == repr(loaded)

@@ -6,6 +6,7 @@ the compiled program's temporary buffers.
 """
 
 import functools
+import logging
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from benchmarks.timing import interleaved, print_table
 
 WIDTH = 256
 TARGET = 1e-4
-TOLERANCES = [10 ** (-exponent / 2) for exponent in range(4, 13)]
+TOLERANCES = [10 ** (-exponent / 2) for exponent in range(6, 13)]
 
 
 def layer(z, args):
@@ -45,13 +46,16 @@ def gradient_of(solve, w, x, weights):
 
 
 def tuned(solve, settings, problem, reference):
-    """The first of `settings` at which `solve` reaches TARGET, with the compiled gradient and its error."""
+    """The first of `settings` at which `solve` reaches TARGET, with the compiled gradient and its error, or None."""
     for setting in settings:
         gradient = gradient_of(functools.partial(solve, setting), *problem)
-        error = np.linalg.norm(np.asarray(gradient(*problem)) - reference) / np.linalg.norm(reference)
+        try:
+            error = np.linalg.norm(np.asarray(gradient(*problem)) - reference) / np.linalg.norm(reference)
+        except jax.errors.JaxRuntimeError:  # a solver gave up
+            continue
         if error <= TARGET:
             return setting, gradient, error
-    raise RuntimeError(f"no setting reaches a relative error of {TARGET}; the last gave {error:.1e}")
+    return None
 
 
 def compare(batch, rounds):
@@ -65,12 +69,13 @@ def compare(batch, rounds):
     contenders = {
         "hp.fixed_point": (ours, TOLERANCES),
         "Optimistix, GMRES adjoint": (functools.partial(peer, lineax.GMRES), TOLERANCES),
-        "Optimistix, BiCGStab adjoint": (functools.partial(peer, lineax.BiCGStab), TOLERANCES),
-        "unrolled": (unrolled, range(20, 200, 5)),
+        "unrolled": (unrolled, range(10, 200, 5)),
     }
     if batch == 1:  # the default builds a dense Jacobian, with (batch * WIDTH) ** 2 entries
         contenders["Optimistix, default adjoint"] = (functools.partial(peer, None), TOLERANCES)
     found = {name: tuned(*contender, problem, reference) for name, contender in contenders.items()}
+    missing = [(batch, name, "none reaches the target", *"----") for name in found if found[name] is None]
+    found = {name: result for name, result in found.items() if result is not None}
     calls = {name: functools.partial(gradient, *problem) for name, (_, gradient, _) in found.items()}
     seconds = interleaved(calls, rounds=rounds, calls=5)
     return [
@@ -84,10 +89,11 @@ def compare(batch, rounds):
             f"{gradient.memory_analysis().temp_size_in_bytes / 1024:,.0f}",
         )
         for name, (setting, gradient, error) in found.items()
-    ]
+    ] + missing
 
 
 def main(batches=(1, 64), rounds=15):
+    logging.disable(logging.ERROR)  # JAX prints a traceback for each solver that gives up
     header = ["batch", "method", "setting", "gradient error", "ms", "time / ours", "memory, KiB"]
     print_table(header, [row for batch in batches for row in compare(batch, rounds)])
 

@@ -49,7 +49,7 @@ def train(params, x, y, steps):
 def main(width=64, steps=200):
     """Return the parameters before and after training, and the test accuracy."""
     (x_train, y_train), (x_test, y_test) = digits.load()
-    start = init(jax.random.key(0), width)
+    start = jax.jit(init, static_argnums=1)(jax.random.key(0), width)
     print(hp.summary(start))
     params = train(start, x_train, y_train, steps)
     accuracy = digits.accuracy(jax.jit(logits)(params, x_test), y_test)

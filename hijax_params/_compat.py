@@ -90,6 +90,8 @@ _TREE_CALLERS = {
     ("jax._src.api", "device_put"): "arrays_only",
     ("jax._src.flatten_util", "ravel_pytree"): "arrays_only",
     ("jax._src.interpreters.batching", "flatten_fun_for_vmap"): "arrays_only",
+    ("jax._src.lax.control_flow.conditionals", "cond"): "arrays_only",
+    ("jax._src.lax.control_flow.conditionals", "switch"): "arrays_only",
     ("jax._src.shard_map", "wrapped"): "arrays_only",
 }
 
@@ -209,6 +211,10 @@ def operation(equation: Any) -> Any:
     if name == "custom_jvp_call":
         return params["call_jaxpr"].jaxpr.debug_info.func_name
     return params["name"] if name == "jit" else params.get("_prim", name)
+
+
+def named_axes(jaxpr: Any) -> set[Any]:
+    return {effect.name for effect in jaxpr.effects if isinstance(effect, core.NamedAxisEffect)}
 
 
 def vary_like(x: Any, *types: Any) -> Any:

@@ -20,6 +20,7 @@ from ._hold import select
 from ._iteration import FixedPointInfo, Limits, find_fixed_point, solve_linear
 from ._lifted import Lifted
 from ._runtime_error import raise_if
+from ._sharding import explicit_spec
 from ._sites import Tree
 from ._tree import unwrap
 
@@ -63,9 +64,15 @@ def fixed_point(
     2.0000 4.0000 16.0000
     """
     _check_options(fn, tol, atol, max_steps, solver, linear_solver)
-    linear_solver = linear_solver or ("iteration" if solver is None else "gmres")
     lifted, z0 = _traced(fn, z0, has_aux)
-    limits, body = Limits.of(z0, tol, atol, max_steps), lifted.body
+    limits, body = Limits.of(z0, tol, atol, max_steps, lifted.named_axes), lifted.body
+    if linear_solver == "gmres" and limits.axes:
+        raise ValueError(
+            f'linear_solver="gmres" cannot work across the named axes {limits.axes}. Use "iteration", pass your own '
+            "linear_solver(matvec, b), or call fixed_point outside shard_map or vmap."
+        )
+    method = linear_solver or ("iteration" if solver is None or limits.axes else "gmres")
+    method = method if isinstance(method, str) else _conforming(method, "linear_solver")
 
     def checked(result: Tree, info: FixedPointInfo, what: str, advice: str) -> Tree:
         def error(residual: Any, steps: Any = None) -> Exception:
@@ -80,7 +87,6 @@ def fixed_point(
     solution, info = jax.lax.stop_gradient((solution, info))  # a user's solver may close over tracers
 
     def solve(matvec: Callable[[Tree], Tree], b: Tree) -> Tree:
-        method = linear_solver if isinstance(linear_solver, str) else _conforming(linear_solver, "linear_solver")
         u, info = solve_linear(matvec, b, limits, method)
         if return_info:
             return jax.tree.map(lambda x: jnp.where(info.converged, x, jnp.nan), u)
@@ -152,9 +158,9 @@ def _traced(fn: Callable[[Tree], Any], z0: Tree, has_aux: bool) -> tuple[Lifted,
         lifted = Lifted(pair, z0)
         leaves, treedef = jax.tree.flatten(z0)
         types = lifted.out_types[: len(leaves)]
-        new = [_compat.vary_like(x.astype(like.dtype), *types) for x, like in zip(leaves, types, strict=True)]
+        new = [_compat.vary_like(_typed(x, like), *types) for x, like in zip(leaves, types, strict=True)]
         z0 = treedef.unflatten(new)
-        if all(a.dtype == b.dtype and jax.typeof(a).mat == jax.typeof(b).mat for a, b in zip(leaves, new, strict=True)):
+        if list(map(_carry_type, leaves)) == list(map(_carry_type, new)):
             break
     for keys, leaf in jax.tree.leaves_with_path(z0):
         if not jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -163,6 +169,17 @@ def _traced(fn: Callable[[Tree], Any], z0: Tree, has_aux: bool) -> tuple[Lifted,
                 "floating-point. Close over what is constant, and return the rest with has_aux=True."
             )
     return lifted, z0
+
+
+def _typed(x: Any, like: Any) -> Any:
+    """`x` with the dtype and the explicit sharding of the type `like`."""
+    x = x.astype(like.dtype)
+    return x if explicit_spec(x) == tuple(like.sharding.spec) else jax.sharding.reshard(x, like.sharding)
+
+
+def _carry_type(x: Any) -> tuple[Any, ...]:
+    """What a loop needs to stay the same, apart from the shape."""
+    return x.dtype, explicit_spec(x), jax.typeof(x).mat
 
 
 def _like(result: Tree, z: Tree, name: str) -> Tree:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -27,26 +27,37 @@ class FixedPointInfo(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """A solve has converged at `tol`. It goes on towards `goal` for as long as each step improves it."""
+    """A solve has converged at `tol`. It goes on towards `goal` for as long as each step improves it.
+
+    Sizes are taken over the named `axes` too. The members along them may exchange numbers in each step, so they must
+    agree on a scale and on when to stop.
+    """
 
     tol: float
     goal: float
     atol: float
     eps: float
     max_steps: int
+    axes: tuple[Any, ...]
 
     @classmethod
-    def of(cls, z: Tree, tol: float | None, atol: float, max_steps: int) -> Limits:
-        eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(z))
-        return cls(tol or eps**0.75, tol or eps, atol, eps, max_steps)
+    def of(cls, z: Tree, tol: float | None, atol: float, max_steps: int, axes: Iterable[Any]) -> Limits:
+        leaves = jax.tree.leaves(z)
+        eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
+        axes = tuple(sorted({*axes, *_compat.varying_mesh_axes(leaves[0])}, key=str))
+        return cls(tol or eps**0.75, tol or eps, atol, eps, max_steps, axes)
+
+    def size(self, tree: Tree) -> Any:
+        return _worst(jax.tree.map(lambda x: _size(x, self.axes), tree))
 
 
-@jax.jit
-def _size(x: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=1)
+def _size(x: Any, axes: tuple[Any, ...]) -> Any:
     """The largest magnitude, or NaN if there is one: XLA's maximum may skip it. There is no square to overflow."""
     magnitude = jnp.abs(x)
     magnitude = magnitude.astype(jnp.float32 if magnitude.dtype.itemsize < 4 else magnitude.dtype)
     size = jnp.max(jnp.where(jnp.isnan(magnitude), jnp.inf, magnitude), initial=0)
+    size = jax.lax.pmax(size, axes) if axes else size
     return jnp.where(jnp.isinf(size), jnp.nan, size)
 
 
@@ -71,8 +82,7 @@ def _iterate(step: Callable[[Tree], tuple[Tree, Any]], start: Tree, limits: Limi
         x, residual = step(x)
         return x, residual.astype(before.dtype), before, steps + 1
 
-    like = _worst(jax.tree.map(_size, start))
-    unknown = _compat.vary_like(jnp.full((), jnp.inf, like.dtype), jax.typeof(like))
+    unknown = jnp.full((), jnp.inf, jax.eval_shape(limits.size, start).dtype)
     x, residual, _, steps = jax.lax.while_loop(unfinished, advance, (start, unknown, unknown, jnp.int32(0)))
     return x, FixedPointInfo(residual <= limits.tol, steps, residual)
 
@@ -82,11 +92,11 @@ def find_fixed_point(
 ) -> tuple[Tree, FixedPointInfo]:
     """The residual is `|fn(z) - z| / |z|` in the worst leaf."""
     # A leaf that tends to zero has no size to be measured against. It counts as zero far below where it started.
-    floors = jax.tree.map(lambda x: limits.eps**3 * _size(x), z0)
+    floors = jax.tree.map(lambda x: limits.eps**3 * limits.size(x), z0)
 
     def relative(old: Any, new: Any, floor: Any) -> Any:
-        change = _size(new - old)
-        return jnp.where(change == 0, 0, change / (jnp.maximum(_size(new), floor) + limits.atol / limits.tol))
+        change = limits.size(new - old)
+        return jnp.where(change == 0, 0, change / (jnp.maximum(limits.size(new), floor) + limits.atol / limits.tol))
 
     def step(z: Tree) -> tuple[Tree, Any]:
         new = fn(z)
@@ -103,7 +113,7 @@ def solve_linear(
     matvec: Callable[[Tree], Tree], b: Tree, limits: Limits, solver: Callable[[Any, Tree], Tree] | str
 ) -> tuple[Tree, FixedPointInfo]:
     """Solve `matvec(u) = b`, where `matvec(u)` is `u` minus the Jacobian's or its transpose's product with `u`."""
-    size = _worst(jax.tree.map(_size, b))
+    size = limits.size(b)
     # With `b` scaled by a power of two, tiny and huge right sides take the same steps as any other.
     exponent = jnp.clip(jnp.frexp(size)[1], jnp.finfo(size.dtype).minexp + 1, jnp.finfo(size.dtype).maxexp - 2)
     unit = jnp.ldexp(jnp.ones_like(size), exponent)
@@ -114,8 +124,8 @@ def solve_linear(
     def measured(u: Tree) -> tuple[Tree, Any]:
         remainder = _minus(b, matvec(u))
         # Rounding errors grow with `u`. But so does `u` itself, without bound, if the system is singular.
-        scale = jnp.clip(_worst(jax.tree.map(_size, u)), b_size, b_size * limits.tol**-0.5)
-        return remainder, jnp.where(is_regular, _worst(jax.tree.map(_size, remainder)) / scale, 0)
+        scale = jnp.clip(limits.size(u), b_size, b_size * limits.tol**-0.5)
+        return remainder, jnp.where(is_regular, limits.size(remainder) / scale, 0)
 
     def iteration(u: Tree) -> tuple[Tree, Any]:
         remainder, residual = measured(u)

@@ -73,12 +73,14 @@ class Lifted:
     Attributes:
         values: the arrays that `body` takes in the place of what `fn` closes over.
         out_types: the types of the leaves of the result.
+        named_axes: the axes of `vmap` and `shard_map` that the collectives in `fn` run over.
     """
 
     def __init__(self, fn: Callable[..., tuple[Any, Any]], *args: Any) -> None:
         with _compat.recording_reads():
             closure = Closure(fn, *args)
         self.commit, self.out_types = closure.commit, closure.split(closure.jaxpr.out_avals)[0]
+        self.named_axes = _compat.named_axes(closure.jaxpr)
 
         captured = dict(zip(_steps.new_slots(len(closure.captured)), closure.read(), strict=True))
         arguments = _steps.new_slots(len(jax.tree.leaves(args)))

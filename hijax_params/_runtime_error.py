@@ -28,11 +28,23 @@ def raise_if(failed: Any, error: Callable[..., Exception], details: tuple[Any, .
         first = np.unravel_index(np.argmax(failed), np.shape(failed))  # the axes are those of `vmap`
         raise error(*(np.asarray(x)[first] for x in details))
 
-    def fail(one: Any) -> Any:
-        # The callback takes the loop's carry, or XLA would move it out of the loop and always call it.
-        return one * jax.pure_callback(report, jax.typeof(one), one, failed, *details, vmap_method="broadcast_all")
+    def check(failed: Any, *details: Any) -> Any:
+        def fail(one: Any) -> Any:
+            # The callback takes the loop's carry, or XLA would move it out of the loop and always call it.
+            return one * jax.pure_callback(report, jax.typeof(one), one, failed, *details, vmap_method="broadcast_all")
 
-    # Not `cond`, which under `vmap` would call the host whether or not any member has failed.
-    start = _compat.vary_like(jnp.ones((), jnp.float32), jax.typeof(failed))
-    one = jax.lax.while_loop(lambda one: failed & (one == 1), fail, start)
+        # Not `cond`, which under `vmap` would call the host whether or not any member has failed.
+        start = _compat.vary_like(jnp.ones((), jnp.float32), jax.typeof(failed))
+        return jax.lax.while_loop(lambda one: failed & (one == 1), fail, start)
+
+    one = _on_each_device(check, failed, *jax.tree.leaves(result))(failed, *details)
     return jax.tree.map(lambda x: x * one.astype(x.dtype), result)
+
+
+def _on_each_device(check: Callable[..., Any], *arrays: Any) -> Callable[..., Any]:
+    """A callback would run on one device of a mesh, and the others would wait for ever for the one that has raised."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    mesh = next((mesh for mesh in meshes if mesh.size > 1), None)
+    if mesh is None or mesh.manual_axes:
+        return check
+    return jax.shard_map(check, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())

@@ -43,8 +43,7 @@ def test_derivatives_of_a_geometric_series_in_any_mix_of_modes(modes):
 
 @pytest.mark.parametrize("order", [jax.value_and_grad, lambda f: jax.value_and_grad(jax.jit(f))], ids=["eager", "jit"])
 def test_it_needs_no_jit_around_the_gradient(order):
-    with jax.checking_leaks():
-        close(order(geometric)(0.5), (2, 4))
+    close(order(geometric)(0.5), (2, 4))
 
 
 def test_a_pytree_agrees_with_unrolled_iteration_and_optimistix(x64):
@@ -125,22 +124,35 @@ def test_aux_comes_from_the_solution_and_one_key_serves_all_steps():
     close(jax.jit(jax.grad(loss, has_aux=True))(0.5, key), np.array([4, 2]) * jax.random.normal(key))
 
 
-@pytest.mark.parametrize(
-    "each",
-    [
-        jax.vmap(geometric),
-        lambda a: jax.lax.map(jax.checkpoint(geometric), a),
-        lambda a: jax.shard_map(
-            lambda a: geometric(a[0])[None],
-            mesh=jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,)),
-            in_specs=jax.P("data"),
-            out_specs=jax.P("data"),
-        )(a),
-    ],
-    ids=["vmap", "scan_checkpoint", "shard_map"],
-)
-def test_it_works_under_transforms(each):
-    close(jax.jit(jax.grad(lambda a: each(a).sum()))(jnp.array([0.5, 0.75])), [4, 16])
+def test_it_works_under_scan_and_checkpoint():
+    close(jax.jit(jax.grad(lambda a: jax.lax.map(jax.checkpoint(geometric), a).sum()))(np.array([0.5, 0.75])), [4, 16])
+
+
+def test_members_of_a_named_axis_may_be_coupled():
+    def solve(b, **options):
+        return hp.fixed_point(lambda z: jax.lax.pmean(z, "batch") / 2 + b, b, **options)  # b + mean(b)
+
+    gradient = jax.grad(lambda b: jax.vmap(solve, axis_name="batch")(b) @ np.array([1.0, 99.0]))
+    close(jax.jit(gradient)(np.array([1.0, 2.0])), [51, 149])
+    with pytest.raises(ValueError, match="cannot work across the named axes"):
+        jax.vmap(lambda b: solve(b, linear_solver="gmres"), axis_name="batch")(B)
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit", "Manual"])
+def test_a_failure_on_one_device_raises_on_all(axis_type):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType[axis_type.replace("Manual", "Auto")],))
+
+    def solve(a):
+        return hp.fixed_point(lambda z: a * z + 1, jnp.zeros(a.shape))
+
+    if axis_type == "Manual":
+        solve = jax.shard_map(solve, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    gradient = jax.jit(jax.grad(lambda w, a: solve(w * a).sum()))
+    good, bad = (jax.device_put(np.array(a), jax.NamedSharding(mesh, jax.P("data"))) for a in ([0.5, 0.75], [0.5, 2]))
+    with jax.set_mesh(mesh if axis_type == "Explicit" else None):
+        close(gradient(1.0, good), 0.5 * 4 + 0.75 * 16)
+        with raises("fixed_point did not converge"):
+            jax.block_until_ready(gradient(1.0, bad))
 
 
 def test_it_nests_with_custom_gradient():

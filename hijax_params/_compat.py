@@ -91,7 +91,7 @@ _TREE_CALLERS = {
     ("jax._src.flatten_util", "ravel_pytree"): "arrays_only",
     ("jax._src.interpreters.batching", "flatten_fun_for_vmap"): "arrays_only",
     ("jax._src.lax.control_flow.conditionals", "cond"): "arrays_only",
-    ("jax._src.lax.control_flow.conditionals", "switch"): "arrays_only",
+    ("jax._src.lax.control_flow.conditionals", "_switch_internal"): "arrays_only",
     ("jax._src.shard_map", "wrapped"): "arrays_only",
 }
 

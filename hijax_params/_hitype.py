@@ -7,11 +7,11 @@ Tangents are ordinary arrays, and the primitives' derivatives select the trainab
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.hijax import HiType, aval_method, aval_property, register_hitype
 
@@ -169,8 +169,18 @@ class _Conversion(Passthrough):
             trainable = StaticMask.of(np.expand_dims(trainable.pattern, axis), x.shape)
         return type(self)(x, trainable, getattr(self.out_aval, "rules", None))(x), axis
 
-    def _pattern(self) -> np.ndarray | None:
-        return None if self.trainable is None else self.trainable.pattern
+
+# Under jit because jax 0.10 drops a constant that `expand` makes inside shard_map, and cannot lower a NumPy result.
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _held(array: Any, mask: StaticMask | None) -> Any:
+    return hold(array, None if mask is None else mask.pattern)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _selected(tangent: Any, mask: StaticMask | None) -> Any:
+    return select(None if mask is None else mask.pattern, tangent)
 
 
 class Box(_Conversion):
@@ -180,15 +190,14 @@ class Box(_Conversion):
 
 class Unbox(_Conversion):
     def expand(self, x: Any) -> Any:
-        # jax 0.10 cannot lower a NumPy result, which a boxed literal would give.
-        return hold(jnp.asarray(_numbers(x)), self._pattern())
+        return _held(_numbers(x), self.trainable)
 
 
 class Select(_Conversion):
     """The derivative of the other two, and its own."""
 
     def expand(self, tangent: Any) -> Any:
-        return select(self._pattern(), _numbers(tangent))
+        return _selected(_numbers(tangent), self.trainable)
 
 
 def _lined_up(x: Any, rules: Rules) -> StaticMask | None:

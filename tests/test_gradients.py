@@ -65,6 +65,8 @@ ROUTES = {
     "scan closure": lambda p: jax.lax.scan(lambda c, _: (c + cubes(p) / 2, None), 0.0, length=2)[0],
     "scan carry": lambda p: jax.lax.scan(lambda p, _: (p, cubes(p)), p, length=2)[1].mean(),
     "cond": lambda p: jax.lax.cond(p[0] > 0, cubes, lambda p: p.sum(), p),
+    "cond returns it": lambda p: cubes(jax.lax.cond(p[0] > 0, lambda p: p, lambda p: p, p)),
+    "switch returns it": lambda p: cubes(jax.lax.switch(jnp.int32(1), [lambda p: p, lambda p: p], p)),
     "vmap": lambda p: jax.vmap(lambda s, p: s * cubes(p), (0, None))(jnp.array([0.25, 0.75]), p).sum(),
     "custom_vjp": cubes_by_custom_vjp,
     "custom_jvp": cubes_by_custom_jvp,

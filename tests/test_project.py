@@ -14,7 +14,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own layer and from those before it. Modules not named here are in `FEATURES`.
 LAYERS = [
     {"_compat", "_extras", "_paths"},
-    {"_builtin", "_hold", "_masks", "_rules", "_slicing", "constraints", "hooks"},
+    {"_builtin", "_hold", "_masks", "_rules", "_sharding", "_slicing", "constraints", "hooks"},
     {"_arraylike", "_hiprim", "_hitype", "_hooked", "_options", "_param", "_storage"},
     {"_ravel", "_sites", "_summary", "_tree"},
     FEATURES := set(),

@@ -10,6 +10,7 @@ parameters, state and keys of the copy only if the branch returns, and never kee
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ import jax
 
 from .._closure import Closure
 from .._lifted import Lifted
+
+_NUMBER = re.compile(r"_(0|[1-9]\d*)$")
 
 
 class _Discard(Exception):
@@ -59,22 +62,22 @@ def rehearse(fn: Callable[..., Any], *args: Any) -> Any:
 
 def advance(fn: Callable[..., Any], *args: Any) -> None:
     """Have the effects of `fn(*args)`. Unless it sets state, it is not run, so it need not be differentiable."""
-    names, calls, assigned = [], [], []
+    stems, assigned, taken = set(), [], []
 
     def note_module(call: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
-        calls.append(context)
         result = call(*args, **kwargs)
-        if calls.pop().method_name == "__init__" and not calls:
-            names.append(context.module.module_name)
+        if context.method_name == "__init__":
+            stems.add(_NUMBER.sub("", context.module.module_name.rsplit("/", 1)[-1]))
         return result
 
-    def note_state(next_setter: Callable[[Any], Any], value: Any, context: hk.SetterContext) -> Any:
+    def note_state(next_setter: Callable[..., Any], value: Any, context: hk.SetterContext) -> Any:
         assigned.append(context.full_name)
         return next_setter(value)
 
     def keys_afterwards() -> Any:
         with hk.intercept_methods(note_module), hk.custom_setter(note_state):
             fn(*args)
+        taken.extend(filter(None, map(_last_name, stems)))
         return hk.maybe_get_rng_sequence_state()
 
     lifted = Lifted(lambda: (_discarding(keys_afterwards), None))
@@ -84,5 +87,15 @@ def advance(fn: Callable[..., Any], *args: Any) -> None:
     keys = lifted.body.main(jax.lax.stop_gradient(lifted.values))
     if keys is not None:
         hk.replace_rng_sequence_state(keys)
-    for name in names:
-        hk.name_scope(hk.force_name(name))  # takes the name, as the module did
+    for name in taken:
+        hk.name_scope(hk.force_name(name))  # the next module with this stem is numbered after it
+
+
+def _last_name(stem: str) -> str | None:
+    """The full name of the last module here that Haiku numbered after `stem`. Finding out takes the next one."""
+    if not stem.isidentifier() or _NUMBER.search(stem):
+        return None
+    with hk.name_scope(stem):
+        name = hk.current_name()
+    number = _NUMBER.search(name)
+    return number and f"{name[: number.start()]}_{int(number[1]) - 1}".removesuffix("_0")

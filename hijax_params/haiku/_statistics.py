@@ -23,9 +23,9 @@ def frozen_statistics() -> contextlib.AbstractContextManager[None]:
     >>> model = transform_with_state(lambda x: hk.BatchNorm(True, True, 0.9)(x, is_training=True))
     >>> params, state = model.init(None, jnp.ones((2, 1)))
     >>> with frozen_statistics():
-    ...     _, state = model.apply(hp.freeze(params), state, None, jnp.ones((2, 1)))
+    ...     _, state = model.apply(hp.freeze(params), state, None, jnp.full((2, 1), 5.0))
     >>> print(state["batch_norm/~/mean_ema"]["average"])
-    [[0.]]
+    [[1.]]
     """
     return hk.intercept_methods(_intercept)
 

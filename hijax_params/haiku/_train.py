@@ -175,7 +175,7 @@ class Slots:
                 "make each call of train too, and apply must get the state that init returned."
             )
         self._has_trained = True
-        owns = hk.get_state(name).owns
+        state, owns = hk.get_state(name)
 
         def with_raws(raws: dict[str, Any]) -> tuple[Any, Any]:
             _write(raws)
@@ -189,7 +189,7 @@ class Slots:
         (value, aux), grads = differentiated({path: _read(path) for path in owns})
         params = nested({path: for_optimizer(self._given[path], _read(path)) for path in owns})
         resting = jnp.stack([~jnp.any(param.mask) for param in leaves_by_path(params).values()])
-        grad, state = nested(grads), hk.get_state(name).optimizer
+        grad = nested(grads)
         updates, state = tx.update(grad, state, params, resting=resting, value=value, grad=grad, value_fn=value_fn)
 
         # The real call comes last, so that a line search meets the state and the keys that the gradient met.

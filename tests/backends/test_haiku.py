@@ -1,7 +1,7 @@
 """Haiku's transforms, statistics and implicit gradients. test_all_backends.py has the stock layers."""
 
+import importlib
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -78,6 +78,16 @@ def test_rules_declared_in_a_layer_stack_hold_in_each_layer():
     grads = raws(jax.jit(jax.grad(model.apply))(jax.jit(model.init)(KEY, X), None, X))["stack/linear"]
     equal(grads["w"], [[[8, 0], [0, 16]], [[14, 0], [0, 14]]])
     equal(grads["b"], 0)
+
+
+def test_under_the_getter_a_stack_needs_a_dynamic_mask():
+    model = hk.transform(lambda x: hk.layer_stack(2, name="stack")(with_getter)(x).sum())
+    params = {"stack/linear": {"w": np.ones((2, 2, 2), "f4"), "b": np.zeros((2, 2), "f4")}}
+    gradient = jax.jit(jax.grad(model.apply))
+    with pytest.raises(ValueError, match="dynamic_mask=True"):
+        gradient(hp.wrap(params, "*/w", mask=[[[F]], [[T]]]), None, X)
+    grads = gradient(hp.wrap(params, "*/w", mask=[[[F]], [[T]]], dynamic_mask=True), None, X)
+    equal(grads["stack/linear"]["w"].raw, [np.zeros((2, 2)), np.full((2, 2), 12)])
 
 
 def test_loaded_weights_keep_the_rules():
@@ -244,6 +254,28 @@ def test_a_function_with_no_derivative_takes_its_keys_and_names():
     equal([grads["~"]["w"].raw, grads["linear"]["w"]], [CHECKERED, np.ones((2, 2))])
 
 
+def test_modules_get_the_names_that_a_plain_call_gives():
+    def block(x):
+        x = hk.layer_stack(2)(lambda x: hk.Bias()(x))(hk.nets.MLP([2])(hk.Linear(2)(hk.Linear(2)(x))))
+        with hk.name_scope("part_3"):
+            return hk.Linear(2)(x)
+
+    class Model(hk.Module):
+        def __call__(self, lift):
+            return lift(block)(hk.Bias()(lift(other_block)(hk.Linear(2)(X))))
+
+    def other_block(x):
+        return hk.Linear(2)(hk.layer_stack(2)(lambda x: hk.Bias()(x))(hk.nets.MLP([2])(x)))
+
+    def names(lift):
+        model = hph.transform(lambda: hk.Linear(2)(lift(block)(Model()(lift))))
+        params = jax.eval_shape(model.init, KEY)
+        assert jax.eval_shape(model.apply, params, KEY).shape == (2, 2)
+        return set(params)
+
+    assert names(lambda fn: hph.custom_gradient(fn, jax.vjp)) == names(lambda fn: fn)
+
+
 def test_a_ref_is_assigned_once():
     calls = jax.new_ref(jnp.zeros(()))
 
@@ -264,18 +296,13 @@ def test_only_haikus_public_api_is_used():
     assert not [source for source in sources if re.search(r"haiku\._src|hk\._|from haiku", source)]
 
 
-def test_a_missing_backend_names_its_extra():
-    script = """
-import importlib, sys
-sys.modules["flax"] = sys.modules["haiku"] = None
-for backend in ("linen", "nnx", "haiku"):
-    try:
+@pytest.mark.parametrize(("backend", "extra"), [("linen", "flax"), ("nnx", "flax"), ("haiku", "haiku")])
+def test_a_missing_backend_names_its_extra(backend, extra, monkeypatch):
+    for name in ("flax", "flax.linen", "flax.nnx", "haiku"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, f"hijax_params.{backend}", raising=False)
+    with pytest.raises(ImportError, match=re.escape(f'pip install ".[{extra}]"')):
         importlib.import_module(f"hijax_params.{backend}")
-    except ImportError as error:
-        print(error)
-"""
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert re.findall(r'pip install "\.\[(\w+)\]"', printed) == ["flax", "flax", "haiku"]
 
 
 def test_a_broken_backend_raises_its_own_error(tmp_path, monkeypatch):

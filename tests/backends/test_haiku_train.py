@@ -91,6 +91,16 @@ def test_steps_add_up_inside_hk_scan(rules, a, b):
     close([read_afterwards, values["a"], values["b"]], [a, a, b])
 
 
+def test_steps_add_up_through_hk_remat_and_hk_cond():
+    def forward():
+        inner = Inner()
+        hk.remat(inner.train)()
+        for wanted in (True, False):
+            hk.cond(jnp.array(wanted), inner.train, lambda: jnp.zeros(()))
+
+    close(once(forward)[1]["a"], 0.81)
+
+
 def test_a_loss_may_train_the_inner_module_and_advances_the_state_once():
     def forward():
         inner = Inner()

@@ -1,5 +1,7 @@
 """What is particular to linen. test_all_backends.py has the stock layers and transforms."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,9 @@ ONES = nn.initializers.ones
 CHECKERED = np.array([[T, F], [F, T]])
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def init(model, *args):
-    return jax.jit(model.init)(KEY, *args)
+    return model.init(KEY, *args)
 
 
 def gradient(model, variables, *args):
@@ -349,6 +352,7 @@ def doubled(apply, params, x):
 PLAIN = Around(lambda fn, module, z: fn(module, z))
 
 
+@functools.cache
 def run_around(model, z):
     """The outputs and the counts, with the gradients of the first output while `b` is frozen."""
     variables = init(model, z)
@@ -373,9 +377,9 @@ def test_a_fixed_point_draws_one_key_and_updates_variables_once():
 
 
 def test_a_custom_gradient_reaches_the_parameters_of_a_sub_module():
-    expected, _, _ = run_around(PLAIN, 3.0)
+    (constant, later), _, _ = run_around(PLAIN, 0.0)
     outputs, da, dx = run_around(Around(lambda fn, module, x: hpl.custom_gradient(fn, doubled)(module, x)), 3.0)
-    close([*outputs, da, dx], [*expected, 6, 0.5])
+    close([*outputs, da, dx], [1.5 + constant, later, 6, 0.5])
 
 
 def test_a_custom_gradient_needs_no_derivative_of_its_function():

@@ -23,12 +23,6 @@ def sharded_like(x: Any, like: Any) -> Any:
     return jnp.where(like == 0, x, x)
 
 
-def spans_devices(*arrays: Any) -> bool:
-    """Whether a program that computes with `arrays` is known to run on more than one device."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return any(mesh.size > 1 for mesh in meshes)
-
-
 def explicit_spec(x: Any) -> tuple[Any, ...]:
     """For each axis of `x`, the explicit mesh axes that split it, or None."""
     return tuple(jax.typeof(x).sharding.spec)

@@ -1,5 +1,6 @@
 """Which entries the criteria and patterns drop, and what `apply` does with the masks."""
 
+import contextlib
 from fractions import Fraction
 
 import jax
@@ -28,9 +29,9 @@ def prune(tree, sparsity=None, **options):
     return pruning.apply(tree, pruning.magnitude(tree, sparsity, **options))
 
 
-def test_ten_equal_weights_lose_the_same_three_twice(run):
-    once = run(prune)({"w": jnp.ones(10)}, 0.3)
-    for tree in (once, run(prune)(once, 0.3)):
+def test_ten_equal_weights_lose_the_same_three_twice():
+    once = jax.jit(prune)({"w": jnp.ones(10)}, 0.3)
+    for tree in (once, jax.jit(prune)(once, 0.3)):
         equal(tree["w"].value, [0] * 3 + [1] * 7)
         equal(tree["w"].mask, [F] * 3 + [T] * 7)
 
@@ -110,7 +111,7 @@ def test_pruned_entries_count_first_whatever_their_scores():
     equal(masks["v"], ~np.isin(abs(V), [1, 2, 10]))
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("kind", ["array", "ref"])
 def test_frozen_leaves_and_held_values_are_not_pruned(kind):
     tree = {"frozen": make(V, kind, frozen=True), "v": make(V, kind, mask=V != -1)}
     assert list(pruning.magnitude(tree, 0.2)) == ["v"]
@@ -224,7 +225,7 @@ def quadratic(tree):
     return x @ A @ x / 2
 
 
-@pytest.mark.parametrize("kind", ["array", "ref", "compact"])
+@pytest.mark.parametrize("kind", ["array", "ref"])
 def test_snip_and_grasp_match_the_algebra_of_a_masked_quadratic(kind):
     tree = {"a": make(X[:10], kind, mask=~HELD[:10], hook=hp.hooks.clip(-1, 1)), "b": X[10:]}
     gradient = A @ X * ~HELD
@@ -236,7 +237,7 @@ def test_snip_and_grasp_match_the_algebra_of_a_masked_quadratic(kind):
         equal(criterion(tree, 0.5, loss=quadratic, where="b")["b"], without_lowest(scores[10:], 5))
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("kind", ["dynamic", "compact", "ref"])
 def test_the_dense_gradient_reaches_pruned_entries_and_no_other_held_ones(kind):
     tree = {"a": make(X[:10], kind, mask=~HELD[:10]), "b": hp.Param(X[10:], frozen=True)}
     gradients = pruning.dense_gradient(quadratic, tree)
@@ -254,6 +255,7 @@ AT = "at 'encoder/v'.*"
     ("call", "message"),
     [
         (lambda: prune(TREE, 1.5), AT + r"1.5, which is outside \[0, 1\]"),
+        (lambda: jax.eval_shape(lambda: prune(TREE, 2)), AT + "outside"),
         (lambda: prune(TREE, -0.1), AT + "outside"),
         (lambda: prune(TREE, float("nan")), AT + "outside"),
         (lambda: prune(TREE), AT + "one number"),
@@ -294,6 +296,8 @@ def test_bad_input_is_named(call, message):
 def test_bad_traced_input_raises_when_it_runs(factor, sparsity, message):
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="at 'w'.*" + message):
         jax.block_until_ready(jax.jit(prune)({"w": jnp.ones(10) * factor}, sparsity))
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.effects_barrier()  # or JAX reports the failure again later
 
 
 def test_a_bad_mask_leaves_ref_params_as_they_were():

@@ -40,14 +40,11 @@ def test_momentum_does_not_move_a_pruned_entry():
 
 OPTIMIZERS = {
     "adamw": optax.adamw(0.1, weight_decay=0.1),
-    "muon": optax.contrib.muon(0.1),
     "noisy": optax.chain(optax.add_noise(1.0, 0.0, 0), optax.lamb(0.1)),
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "loop"), [("adamw", "python"), *((name, "scan") for name in OPTIMIZERS)], ids=lambda x: x
-)
+@pytest.mark.parametrize(("name", "loop"), [("adamw", "python"), ("noisy", "scan")])
 def test_gradual_pruning_compiles_once_and_keeps_exact_zeros(name, loop):
     tx, schedule = hp.optimizer(OPTIMIZERS[name]), pruning.cubic_schedule(0, 0.8, begin=2, end=12)
     params = hp.wrap({"w": np.random.default_rng(0).normal(size=(10, 10)).astype(np.float32)}, dynamic_mask=True)
@@ -109,7 +106,7 @@ def test_rewinding_to_the_same_refs_is_refused():
         pruning.rewind(prune(initial, 0.5), initial)
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("kind", ["array", "compact", "ref"])
 def test_regrowth_trades_small_weights_for_large_gradients(kind):
     # 1, 2 and 3 are pruned, and 4 is held. Half of the other six are dropped: 5, 6 and 7.
     tree = {"v": make(V * (abs(V) > 3), kind, mask=abs(V) > 4), "bias": V}

@@ -41,7 +41,12 @@ class HijaxStorage(ArrayStorage):
         return _Boxed.of(box(raw, rules), raw)
 
     def flatten(self, leaves: Leaves) -> Leaves:
-        return (unbox(leaves[0]),) if _compat.tree_caller() == "arrays_only" else leaves
+        if _compat.tree_caller() == "arrays_only":
+            return (unbox(leaves[0]),)
+        if _compat.is_recording() and isinstance(leaves, _Boxed) and (ruled := type_of(leaves[0])) is not None:
+            # So that a traced closure captures the array only, however it reads the Param.
+            return (box(leaves.array, ruled.rules),)
+        return leaves
 
     def unflatten(self, leaves: Leaves, rules: Rules) -> Leaves:
         (leaf,) = leaves

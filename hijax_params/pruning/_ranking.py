@@ -43,7 +43,13 @@ def check_countable(arrays: Sequence[Any]) -> None:
 
 
 def count(flags: Iterable[Any]) -> Any:
-    return sum(jnp.sum(flag, dtype=int) for flag in flags)
+    return sum(map(_count, flags))
+
+
+def _count(flags: Any) -> jax.Array:
+    # For a plain sum, XLA on CPU first writes the flags out as integers. A sum of pairs is fused with the comparison.
+    ones, zero = flags.astype(int), jnp.zeros((), int)
+    return jax.lax.reduce((ones, ones), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(flags.ndim))[0]
 
 
 def lowest(ranks: Sequence[jax.Array], wanted: Any) -> list[jax.Array]:

@@ -118,7 +118,7 @@ class Leaves:
 
     def _param(self, node: Node, like: Any) -> Build:
         is_in_place = isinstance(like, Param) and walk.in_place(like) is not None
-        tensor = self.tensors[node.get("raw", node["tensor"])]
+        tensor = self.tensors[node["raw" if "raw" in node else "tensor"]]
         value = self.tensors[node["tensor"]]
         if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
             raise damaged("a value and its raw numbers differ in shape or dtype")
@@ -237,8 +237,8 @@ def _same(saved: Any, dtype: Any) -> bool:
 
 
 def _kind(dtype: Any) -> str | None:
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    return next((kind.__name__ for kind in kinds if jnp.issubdtype(dtype, kind)), None)
+    kinds = ("bool", "integer", "floating", "complexfloating")
+    return next((kind for kind in kinds if jnp.issubdtype(dtype, getattr(jnp, kind))), None)
 
 
 def _text_of(leaf: Any) -> str:

@@ -93,7 +93,7 @@ class _Planner:
             self.reads.append((self.leaves.tensors[node["tensor"]].nbytes, content))
         return self._once((group, type(boxed)) if group and walk.is_box(boxed) else None, lambda: close(content()))
 
-    def _once(self, group: Hashable | None, build: Build) -> Build:
+    def _once(self, group: tuple[Any, ...] | None, build: Build) -> Build:
         build = functools.cache(build)
         return build if group is None else self.shared.setdefault(group, build)
 

@@ -88,6 +88,8 @@ _TREE_CALLERS = {
     ("jax._src.api", "value_and_grad_f"): "derivative",
     ("jax._src.api", "jacfun"): "derivative",
     ("jax._src.api", "device_put"): "arrays_only",
+    ("jax._src.custom_derivatives", "__call__"): "custom_derivative",
+    ("jax._src.flatten_util", "unravel_pytree"): "user",
     ("jax._src.flatten_util", "ravel_pytree"): "arrays_only",
     ("jax._src.interpreters.batching", "flatten_fun_for_vmap"): "arrays_only",
     ("jax._src.lax.control_flow.conditionals", "cond"): "arrays_only",
@@ -96,23 +98,32 @@ _TREE_CALLERS = {
 }
 
 
-def tree_caller() -> str | None:
-    """Who is flattening or unflattening a Param now: "derivative", "arrays_only", "tree_map" or None.
+def tree_caller() -> str:
+    """Who is flattening or unflattening a Param now. The pytree protocol does not say, so the stack has to.
 
-    The pytree protocol does not say, so the call stack is the only evidence. Array storage with a static mask never
-    asks. `jax.grad` and the Jacobians count as "derivative" only for the argument that they differentiate.
-    "arrays_only" are the functions that cannot take a hijax value.
+    - "derivative": `jax.grad` or a Jacobian, on the argument that it differentiates.
+    - "custom_derivative": a `custom_jvp` or `custom_vjp` function, on its arguments.
+    - "arrays_only": a function that cannot take a hijax value.
+    - "tree_map", or else "transform" for the rest of JAX, and "user" for all other code.
     """
-    caller = None
+    is_map = False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module in ("jax._src.tree_util", "jax._src.tree", "jax._src.flattree"):
-            caller = "tree_map" if function.startswith("tree_map") else caller
+            is_map = is_map or function.startswith("tree_map")
         elif not module.startswith(("hijax_params._param", "hijax_params._storage", __name__)):
-            return _TREE_CALLERS.get((module, function), caller)
+            otherwise = "tree_map" if is_map else "transform" if module.startswith("jax.") else "user"
+            return _TREE_CALLERS.get((module, function), otherwise)
         frame = frame.f_back
-    return caller
+    return "user"
+
+
+def staging_trace(trace: object) -> object:
+    """The innermost `jit`, `scan`, `cond` or the like around `trace`: code there runs once, to be compiled."""
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace
 
 
 def varying_mesh_axes(x: Any) -> dict[str, int]:

@@ -80,7 +80,7 @@ def _invert(hessian: Any, gradient: Any, slope: Any, bend: Any, eps: Any) -> tup
 
 def _explain(entries: Sequence[Entry], finite: Any, curvatures: Any, directions: Any, noise: Any) -> Exception:
     def names(involved: Any) -> str:
-        return _names([entries[row] for row in np.flatnonzero(involved)])
+        return _names([entries[row] for row in np.flatnonzero(involved).tolist()])
 
     def along(chosen: Any) -> str:
         weights = np.linalg.norm(directions[:, chosen], axis=1)

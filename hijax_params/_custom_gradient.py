@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import valid_jaxtype
 
 from . import _compat, _hitype
 from ._arraylike import read
@@ -139,7 +140,7 @@ def _refuse(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
 
 def _check_arguments(leaves: list[Any]) -> None:
     for leaf in leaves:
-        if _compat.is_ref(leaf) or not (_hitype.type_of(leaf) or jax.extend.core.valid_jaxtype(leaf)):
+        if _compat.is_ref(leaf) or not (_hitype.type_of(leaf) or valid_jaxtype(leaf)):
             raise TypeError(
                 f"the arguments of a custom_gradient function must be arrays or pytrees of them, but one holds a "
                 f"{'Ref' if _compat.is_ref(leaf) else type(leaf).__name__}. Let `fn` close over it instead."

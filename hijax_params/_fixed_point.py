@@ -210,7 +210,12 @@ def _check_options(fn: Any, tol: Any, atol: Any, max_steps: Any, solver: Any, li
         ("fn", fn, callable(fn), "a function of z"),
         ("tol", tol, tol is None or (is_number(tol) and 0 < tol < 1), "None or a Python number between 0 and 1"),
         ("atol", atol, is_number(atol) and atol >= 0, "a Python number, 0 or more"),
-        ("max_steps", max_steps, isinstance(max_steps, numbers.Integral) and 0 < max_steps < 2**31, "a positive int"),
+        (
+            "max_steps",
+            max_steps,
+            isinstance(max_steps, numbers.Integral) and 0 < int(max_steps) < 2**31,
+            "a positive int",
+        ),
         ("solver", solver, solver is None or callable(solver), "None or a function solver(fn, z0) -> z"),
         (
             "linear_solver",

@@ -5,17 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KINDS, F, T, close, equal, make
+from helpers import KINDS, F, T, close, equal, make, raws
 
 import hijax_params as hp
 
-# The outermost jit of "grad_jit" only saves compilations.
-ORDERS = {
-    "grad": jax.grad,
-    "jit_grad": lambda f: jax.jit(jax.grad(f)),
-    "grad_jit": lambda f: jax.jit(jax.grad(jax.jit(f))),
-}
+ORDERS = {"grad": jax.grad, "jit_grad": lambda f: jax.jit(jax.grad(f)), "grad_jit": lambda f: jax.grad(jax.jit(f))}
 X = np.array([3.0, 4.0], np.float32)
+
+
+def in_both_orders(loss, x):
+    """The gradient with jit outside the derivative, and with jit inside it. One compilation serves both."""
+    return jax.jit(lambda x: [raws(jax.grad(f)(x)) for f in (loss, jax.jit(loss))])(x)
 
 
 def changing(change):
@@ -59,9 +59,8 @@ def test_the_rule_doubles_the_gradient_of_a_parameter(order, frozen, expected):
     assert (dw.raw, dx) == (expected, 2)
 
 
-@pytest.mark.parametrize("order", ["jit_grad", "grad_jit"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_held_entries_get_zero_whatever_the_rule_returns(kind, order):
+def test_held_entries_get_zero_whatever_the_rule_returns(kind):
     def read_twice(w):
         return hp.custom_gradient(lambda x: jnp.dot(w, x) + jnp.sum(w * x), constant)(X)
 
@@ -74,8 +73,8 @@ def test_held_entries_get_zero_whatever_the_rule_returns(kind, order):
             + hp.custom_gradient(lambda x: make(frozen, kind, frozen=True) @ x, constant)(X)
         )
 
-    given, *arrays = ORDERS[order](loss)((make([1.0, 2.0], kind, mask=[T, F]), X, X, X))
-    equal([given.raw, *arrays], [[1, 0], [1, 0], [0, 1], [0, 0]])
+    inputs = (make([1.0, 2.0], kind, mask=[T, F]), X, X, X)
+    equal(in_both_orders(loss, inputs), [[[1, 0], [1, 0], [0, 1], [0, 0]]] * 2)
 
 
 @pytest.mark.parametrize(
@@ -116,9 +115,8 @@ def test_the_rule_sees_no_gradient_at_held_entries(kind):
     close(gradient(make([1.0, 2.0], kind, mask=[T, F])).raw, [1, 0])
 
 
-@pytest.mark.parametrize("order", ["jit_grad", "grad_jit"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_hook_runs_once_for_each_read_on_the_total_cotangent(kind, order):
+def test_a_hook_runs_once_for_each_read_on_the_total_cotangent(kind):
     def loss(w):
         def fn(x):
             return jax.jit(lambda w: w @ x)(w) + jax.checkpoint(lambda x: jnp.sum(w * x))(x)
@@ -126,7 +124,7 @@ def test_a_hook_runs_once_for_each_read_on_the_total_cotangent(kind, order):
         return 0.5 * hp.custom_gradient(fn, early)(jnp.array([1.6, 8.0, 1.0]))
 
     w = make([1.0, 1.0, 1.0], kind, mask=[T, T, F], hook=hp.hooks.clip(-1, 1))
-    close(ORDERS[order](loss)(w).raw, [2 * 0.8, 2 * 1, 0])
+    close(in_both_orders(loss, w), [[2 * 0.8, 2 * 1, 0]] * 2)
 
 
 def test_a_hook_acts_on_the_value_and_sees_no_held_entry():
@@ -164,8 +162,7 @@ def test_ref_params_train_and_an_assignment_happens_once(run):
     assert calls.value == 1
 
 
-@pytest.mark.parametrize("order", ["jit_grad", "grad_jit"])
-def test_integers_and_keys_stay_out_of_params(order):
+def test_integers_and_keys_stay_out_of_params():
     key, seen = jax.random.key(0), []
 
     def rule(apply, params, *args):
@@ -181,9 +178,9 @@ def test_integers_and_keys_stay_out_of_params(order):
 
         return hp.custom_gradient(fn, rule)(5)["y"]
 
-    dw, _ = ORDERS[order](loss)((make([1.0, 2.0], "dynamic"), X))
-    close(dw.raw, 10 * jax.random.normal(jax.random.fold_in(key, 3), (2,))[::-1])
-    assert seen == [(2,)]
+    for dw, _ in in_both_orders(loss, (make([1.0, 2.0], "dynamic"), X)):
+        close(dw, 10 * jax.random.normal(jax.random.fold_in(key, 3), (2,))[::-1])
+    assert seen == [(2,), (2,)]
 
 
 def product(w, x):
@@ -201,9 +198,8 @@ def product(w, x):
     ],
     ids=["vmap_args", "vmap_params", "scan", "checkpoint", "nested"],
 )
-@pytest.mark.parametrize("order", ["jit_grad", "grad_jit"])
-def test_the_rule_holds_under_transforms(loss, expected, order):
-    close(ORDERS[order](loss)(hp.Param(2.0)).raw, expected)
+def test_the_rule_holds_under_transforms(loss, expected):
+    close(in_both_orders(loss, hp.Param(2.0)), [expected] * 2)
 
 
 def test_the_rule_holds_under_shard_map():

@@ -44,10 +44,10 @@ class Layout:
 
 
 class OptimizerState(NamedTuple):
+    layout: Layout  # first, so that a serializer which restores the fields in order checks it before the rest
     inner: optax.OptState  # the state of the wrapped transformation, with the clocks of cohort 0
     clocks: tuple[tuple[jax.Array, ...], ...]  # of cohorts 1, 2, ...
     was_trainable: dict[str, jax.Array]  # the last dynamic masks, only if `anatomy.remembers_start`
-    layout: Layout
 
 
 def _seats(view: View) -> dict[int, Seat]:
@@ -84,7 +84,7 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
     if not (masks and anatomy.remembers_start(tx.init, params)):
         masks = {}
     was_trainable = {view.sites.all[i].path: mask for i, mask in masks.items()}
-    return OptimizerState(inner, (), was_trainable, Layout(tuple(_seats(view).values())))
+    return OptimizerState(Layout(tuple(_seats(view).values())), inner, (), was_trainable)
 
 
 def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View) -> OptimizerState:
@@ -108,10 +108,10 @@ def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View)
     cohort = {i: stay[i].cohort if i in stay else len(clocks) - 1 for i in seats} if clocks[0] else {}
     living = sorted(set(cohort.values())) or [0]
     return OptimizerState(
+        Layout(tuple(dataclasses.replace(seat, cohort=living.index(cohort.get(i, 0))) for i, seat in seats.items())),
         anatomy.with_clocks(inner, clocks[living[0]]),
         tuple(tuple(clocks[index]) for index in living[1:]),
         {path: state.was_trainable.get(path, mask) for path, mask in fresh.was_trainable.items()},
-        Layout(tuple(dataclasses.replace(seat, cohort=living.index(cohort.get(i, 0))) for i, seat in seats.items())),
     )
 
 

@@ -74,7 +74,7 @@ class Selection:
 
     def masks(self, score: Callable[[Site, jax.Array], Any]) -> Masks:
         """Drop the lowest of `score(site, value)` in each pool."""
-        masks = {}
+        masks: Masks = {}
         for pool, sparsity in self._pools:
             entries, scores = [], []
             for site in pool:

@@ -62,7 +62,7 @@ def rehearse(fn: Callable[..., Any], *args: Any) -> Any:
 
 def advance(fn: Callable[..., Any], *args: Any) -> None:
     """Have the effects of `fn(*args)`. Unless it sets state, it is not run, so it need not be differentiable."""
-    stems, assigned, taken = set(), [], []
+    stems, assigned, taken = set(), [], list[str]()
 
     def note_module(call: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
         result = call(*args, **kwargs)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import haiku as hk
 import jax
@@ -175,7 +175,7 @@ class Slots:
                 "make each call of train too, and apply must get the state that init returned."
             )
         self._has_trained = True
-        state, owns = hk.get_state(name)
+        state, owns = cast(TrainingState, hk.get_state(name))
 
         def with_raws(raws: dict[str, Any]) -> tuple[Any, Any]:
             _write(raws)

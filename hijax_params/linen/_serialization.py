@@ -75,8 +75,13 @@ def _restore_layout(target: Layout, state: Any) -> Layout:
             f"in the target it {ours.get(path, 'is frozen')}. flax.serialization takes the rules from the target, "
             f"so give its params the same ones before tx.init. {_USE_SAVE}"
         )
+    if {cohort for _, cohort in record.values()} != {seat.cohort for seat in target.seats}:
+        raise ValueError(
+            "the optimizer state has its own step counts for parameters that were released late, and the file and "
+            "the target differ in those. Repeat each release on the target, with state = tx.adapt(state, params). "
+            f"{_USE_SAVE}"
+        )
     _warn_of_dynamic_masks(target)
-    # Flax checks that the number of cohorts is the target's. Who is in which is the file's to say.
     seats = tuple(dataclasses.replace(seat, cohort=record[seat.path][1]) for seat in target.seats)
     return dataclasses.replace(target, seats=seats)
 

@@ -235,7 +235,7 @@ def test_a_train_state_resumes_exactly_also_after_a_late_release():
     equal(jax.tree.leaves(step(resumed(train_state(start), state)).params)[1], step(state).params["kernel"].raw)
 
     state, released = step(state.replace(params=hp.unfreeze(state.params))), hp.unfreeze(start)
-    with pytest.raises(ValueError, match="opt_state/clocks"):
+    with pytest.raises(ValueError, match=r"released late.*tx\.adapt"):
         resumed(train_state(released), state)
     target = train_state(start)
     target = target.replace(params=released, opt_state=ADAM.adapt(target.opt_state, released))
@@ -246,14 +246,14 @@ def test_a_train_state_resumes_exactly_also_after_a_late_release():
     ("target", "message"),
     [
         (lambda: hp.wrap(dense(), "kernel", mask=CHECKERED), "In the file 'bias' is frozen; in the target it trains"),
-        (lambda: hp.freeze(dense()), "in the target it is frozen|no attribute 'keys'"),  # Flax may object first
+        (lambda: hp.freeze(dense()), "in the target it is frozen"),
         (lambda: hp.wrap(hp.freeze(dense(), "bias"), "kernel", mask=~CHECKERED), "'kernel' trains, with.*the mask"),
     ],
     ids=["released", "frozen", "mask"],
 )
 def test_a_train_state_does_not_resume_under_other_rules(target, message):
     state = train_state(hp.wrap(hp.freeze(dense(), "bias"), "kernel", mask=CHECKERED))
-    with pytest.raises((ValueError, AttributeError), match=message):
+    with pytest.raises(ValueError, match=message):
         resumed(train_state(target()), state)
 
 

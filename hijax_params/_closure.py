@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from . import _compat
 
@@ -30,6 +31,7 @@ class Closure:
 
         traced = jax.make_jaxpr(flat)(*args)
         self.captured: list[Any] = list(traced.consts)
+        _refuse_unreachable_refs(traced.jaxpr)
         self.jaxpr, self.written = _compat.open_closure(traced)
 
     def read(self) -> list[Any]:
@@ -51,3 +53,16 @@ class Closure:
         """Carry out the assignments that a call returned."""
         for position, contents in writes.items():
             self.captured[position][...] = jax.lax.stop_gradient(contents)
+
+
+def _refuse_unreachable_refs(jaxpr: Any) -> None:
+    """JAX cannot turn a Ref into an array inside a primitive that brings its own derivative."""
+    for equation in jaxpr.eqns:
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in equation.invars):
+            if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve"):
+                raise TypeError(
+                    f"a function under {equation.primitive.name} closes over a Ref, or a Param with "
+                    'storage="ref", and JAX cannot differentiate that. Read `p.value` outside, and use the array.'
+                )
+            for inner in core.jaxprs_in_params(equation.params):
+                _refuse_unreachable_refs(inner)

@@ -7,10 +7,8 @@ differentiation tracers, so even code that takes them out with `jax.tree.leaves`
 from __future__ import annotations
 
 import copy
-import dataclasses
 import operator
-from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +19,10 @@ from ._arraylike import ArrayLike, read
 from ._builtin import Builtin
 from ._hold import hold
 from ._hooked import hooked
-from ._masks import broadcasts
+from ._masks import as_booleans, broadcasts
 from ._options import OPTIONS, as_array, check_option_names, checked_rules, to_raw
-from ._rules import NOTHING, Rules, as_flag, describe
+from ._repr import param_repr
+from ._rules import NOTHING, Rules, as_flag
 from ._slicing import SlicedMaskError
 from ._storage import ArrayStorage, Leaves, storage_for
 from .constraints import Constraint
@@ -50,8 +49,9 @@ class Param(ArrayLike):
     """
 
     # `_unguarded` and `_trace` are set by the constructor and by assignments only: unflatten must stay cheap.
-    __slots__ = ("__weakref__", "_flat", "_trace", "_unguarded")
-    _flat: tuple[Any, Rules]  # what flattening returns, so that it needs no call into Python
+    __slots__ = ("__weakref__", "_flat", "_stored", "_trace", "_unguarded")
+    _stored: tuple[Leaves, Rules]
+    _flat: tuple[Leaves, Rules]  # the same, so that flattening needs no call into Python. Unset, it calls `_flatten`
 
     def __init__(
         self,
@@ -72,30 +72,37 @@ class Param(ArrayLike):
         return self._set(leaves, rules)
 
     def _set(self, leaves: Leaves, rules: Rules) -> Param:
-        self._flat, self._unguarded = _flat(storage_for(rules).guard(leaves, rules), rules), leaves
+        self._stored, self._unguarded = (storage_for(rules).guard(leaves, rules), rules), leaves
+        if rules.is_plain:
+            self._flat = self._stored
         return self
 
     def _assign(self, leaves: Leaves, rules: Rules) -> None:
+        """Change this object, unless the change belongs to a trace that the object would outlive."""
         if self._storage.in_place:
             return
-        traces = [_compat.trace_of(leaf) for leaf in self._leaves] + [getattr(self, "_trace", None)]
-        for trace in filter(None, map(_compat.trace_of, leaves)):
-            if trace not in traces and _compat.current_trace() not in traces and not _compat.encloses(trace, traces):
+        now = _compat.current_trace()
+        own = [getattr(self, "_trace", None), *map(_compat.trace_of, self._leaves)]
+        if now not in own:
+            new = filter(None, map(_compat.trace_of, self._storage.guard(leaves, rules)))
+            leaks = any(trace not in own and not _compat.encloses(trace, own) for trace in new)
+            # In a compiled body, an assignment would happen once while tracing, even in a branch that is never taken.
+            is_staged = _compat.staging_trace(now) not in (None, *map(_compat.staging_trace, own))
+            if leaks or (is_staged and rules is self._rules and leaves is not self._source):
                 raise TypeError(
-                    "a traced value was assigned to a Param from outside the traced function, where it would outlive "
-                    'its trace. Use storage="ref" to assign in place, or pass the Param in and return it, '
-                    "or make a new one with p.replace(value=...)."
+                    "a traced function assigned to a Param from outside it, where the change would outlive its trace. "
+                    'Use storage="ref" to assign in place, or pass the Param in and return it, '
+                    "or make a new one with p.replace(...)."
                 )
         self._set(leaves, rules)
 
     @property
     def _leaves(self) -> Leaves:
-        leaves = self._flat[0]
-        return leaves.leaves if type(leaves) is _OnRequest else leaves
+        return self._stored[0]
 
     @property
     def _rules(self) -> Rules:
-        return self._flat[1]
+        return self._stored[1]
 
     @property
     def _storage(self) -> ArrayStorage:
@@ -272,9 +279,14 @@ class Param(ArrayLike):
             raw = storage.unpack(self._source, old)
             if new.constraint != old.constraint:
                 raw = to_raw(raw if old.constraint is None else old.constraint.forward(raw), new.constraint)
-        if "frozen" not in options:
-            new = new.replace(frozen=as_flag(self.frozen, "frozen"))
+        frozen = options.get("frozen", self.frozen)
         mask = options["mask"] if "mask" in options else self.mask  # noqa: SIM401  (the old one may be unreadable)
+        if storage.in_place and any(isinstance(x, _compat.Tracer) for x in (frozen, mask)):
+            # In a trace, the flag and the mask of a ref Param are data, and only a dynamic mask can hold them.
+            mask = jnp.logical_not(frozen) & as_booleans(True if mask is None else mask, raw.shape)
+            new = new.replace(frozen=False, dynamic_mask=True)
+        else:
+            new = new.replace(frozen=as_flag(frozen, "frozen"))
         return object.__new__(Param)._start(*storage_for(new).pack(raw, new, mask))
 
     def copy(self) -> Param:
@@ -291,23 +303,22 @@ class Param(ArrayLike):
         return from_raw, (self.raw, {name: getattr(self, name) for name in OPTIONS})
 
     def __repr__(self) -> str:
-        options = self._rules.fields()
-        if not all(isinstance(leaf, jax.Array | np.ndarray | ArrayLike | jax.Ref) for leaf in self._leaves):
-            return f"Param({', '.join([*map(repr, self._leaves), *describe(options)])})"
-        try:
-            value, mask = np.asarray(self.value), self.mask
-            numbers = np.array2string(value, separator=", ", prefix="Param(", threshold=24, edgeitems=2, precision=6)
-            shape = [f"shape={value.shape}"] if value.size > 24 or not value.size else []
-            if options["mask"] is None and mask is not None:
-                options["mask"] = _Text(f"{np.count_nonzero(mask)}/{mask.size}")
-            parts = [numbers, *shape, f"dtype={self.dtype}", *describe(options | {"frozen": self.frozen})]
-        except (TypeError, ValueError, RuntimeError):  # traced, donated, on other hosts, or not a value any more
-            parts = [f"{self.dtype}{list(self.shape)}", *describe(self._rules.fields())]
-        return f"Param({', '.join(parts)})"
+        return param_repr(self)
 
+    if not TYPE_CHECKING:
 
-class _Text(str):
-    __repr__ = str.__str__
+        def __getattr__(self, name: str) -> Any:
+            return self._flatten() if name == "_flat" else object.__getattribute__(self, name)
+
+    def _flatten(self) -> tuple[Leaves, Rules]:
+        """Flattening, for a Param whose leaves depend on who asks."""
+        leaves, rules = self._stored
+        if _compat.tree_caller() == "custom_derivative" and (rules.hook or rules.constraint or self._storage.in_place):
+            # Somebody's rule takes its argument for an array. It would put tangents through the constraint, and skip
+            # or repeat the hook. So this is the read, and the rule gets its result.
+            storage = "array" if self._storage.in_place else rules.storage
+            return self.replace(self.value, hook=None, constraint=None, storage=storage)._flat
+        return self._storage.flatten(leaves), rules
 
 
 def from_raw(raw: Any, options: dict[str, Any]) -> Param:
@@ -315,29 +326,15 @@ def from_raw(raw: Any, options: dict[str, Any]) -> Param:
     return Param(raw).replace(raw=raw, **options)
 
 
-@dataclasses.dataclass(slots=True)
-class _OnRequest:
-    """Leaves that their storage hands out anew each time that JAX flattens the Param."""
-
-    leaves: Leaves
-    storage: ArrayStorage
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.storage.flatten(self.leaves)
-
-
-def _flat(leaves: Leaves, rules: Rules) -> tuple[Any, Rules]:
-    storage = storage_for(rules)
-    return leaves if type(storage).flatten is ArrayStorage.flatten else _OnRequest(leaves, storage), rules
-
-
 def from_leaves(rules: Rules, leaves: Any) -> Param:
     """Unflatten. jit calls this for each Param that it returns, at each call."""
     param = _new(Param)
-    if type(leaves[0]) is _CONCRETE_ARRAY and rules.storage == "array":
-        param._flat = leaves, rules
+    if rules.is_plain and type(leaves[0]) is _CONCRETE_ARRAY:
+        param._flat = param._stored = leaves, rules
     else:
-        param._flat = _flat(storage_for(rules).unflatten(tuple(leaves), rules), rules)
+        param._stored = storage_for(rules).unflatten(tuple(leaves), rules), rules
+        if rules.is_plain:
+            param._flat = param._stored
     return param
 
 

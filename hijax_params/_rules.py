@@ -33,8 +33,13 @@ class Rules:
     dynamic_mask: bool
     hook: Hook | None
     constraint: Constraint | None
+    is_plain: bool = dataclasses.field(init=False)  # whether the leaves are the same whoever flattens the Param
 
     _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Rules]] = weakref.WeakValueDictionary()
+
+    def __post_init__(self) -> None:
+        is_plain = self.storage in ("array", "compact") and self.hook is None and self.constraint is None
+        object.__setattr__(self, "is_plain", is_plain)
 
     @classmethod
     def of(
@@ -50,7 +55,7 @@ class Rules:
         return cls._interned.get(fields) or cls._interned.setdefault(fields, cls(*fields))
 
     def fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
 
     def replace(self, **changes: Any) -> Rules:
         return Rules.of(**(self.fields() | changes))

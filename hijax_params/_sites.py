@@ -70,18 +70,28 @@ def is_site(node: Any) -> bool:
     return isinstance(node, Param) or _box_for(node) is not None
 
 
+def is_wrapper(node: Any) -> bool:
+    return isinstance(node, tuple(_WRAPPERS))
+
+
 def _with_keys(tree: Tree, above: tuple[Any, ...] = (), skip: int = 0) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """The nodes at the sites, in tree order, each with the keys of its path. The first `skip` keys are a wrapper's."""
 
-    def is_wrapper(node: Any) -> bool:
-        return isinstance(node, wrappers) and not (skip and node is tree)
+    def is_inner_wrapper(node: Any) -> bool:
+        return is_wrapper(node) and not (skip and node is tree)
 
-    wrappers = tuple(_WRAPPERS)
-    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: is_site(node) or is_wrapper(node)):
-        if is_wrapper(node):
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: is_site(node) or is_inner_wrapper(node)):
+        if is_inner_wrapper(node):
             yield from _with_keys(node, (*above, *keys[skip:]), skip=1)
         else:
             yield (*above, *keys[skip:]), node
+
+
+def _inside_equinox(tree: Tree) -> list[bool]:
+    """For each site, whether it is in an Equinox module, where a Python float is a setting, as Dropout's rate is."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: is_site(node) or isinstance(node, module))
+    return [isinstance(node, module) for node in nodes for _ in jax.tree.leaves(node, is_leaf=is_site)]
 
 
 def is_param(x: object) -> bool:
@@ -132,17 +142,18 @@ class Site:
     path: str
     node: Any  # what the tree holds here
     leaf: Any  # the same, out of its box
+    is_setting: bool = False  # a Python number that is not a parameter
 
     @classmethod
-    def of(cls, path: str, node: Any) -> Site:
+    def of(cls, path: str, node: Any, inside_equinox: bool) -> Site:
         with _paths.at(path):
             _sharing.refuse_opaque(node)
             _refuse_stray_rules(node)
-            return cls(path, node, open_node(node))
+            return cls(path, node, open_node(node), inside_equinox and type(node) in (float, complex))
 
     @property
     def is_parameter(self) -> bool:
-        return is_parameter(self.leaf)
+        return is_parameter(self.leaf) and not self.is_setting
 
     @property
     def param(self) -> Param:
@@ -173,7 +184,8 @@ class Sites:
     def __init__(self, tree: Tree) -> None:
         load_backends()
         self.treedef = jax.tree.structure(tree, is_leaf=is_site)
-        self.all = [Site.of(_paths.path_of(keys), node) for keys, node in _with_keys(tree)]
+        found = zip(_with_keys(tree), _inside_equinox(tree), strict=True)
+        self.all = [Site.of(_paths.path_of(keys), node, inside_equinox) for (keys, node), inside_equinox in found]
         self.parameters = [site for site in self.all if site.is_parameter]
         self._sharing = _sharing.of(tree, is_site)
 

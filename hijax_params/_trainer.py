@@ -16,7 +16,8 @@ from ._optimizer.own_clocks import with_own_clocks
 from ._optimizer.wrapper import Optimizer, as_transformation
 from ._param import Param, from_leaves
 from ._sharding import beside
-from ._sites import Site, Sites, Tree
+from ._sites import Site, Sites, Tree, is_site
+from ._storage.ref import is_superseded
 
 
 class Trainer:
@@ -70,13 +71,19 @@ class Trainer:
         With `has_aux`, `loss` returns `(loss, aux)` and so does this. `loss` is traced, as under `jax.jit`, so if
         it raises, nothing has changed. Line searches get their `value`, `grad` and `value_fn`.
         """
-        closure = Closure(lambda: loss(*args) if has_aux else (loss(*args), None))
-        positions = {id(captured): position for position, captured in enumerate(closure.captured)}
-        if not any(site.identity in positions for site in self._own):
-            raise ValueError(
-                "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
-                'Params by closure. Note that hp.wrap(tree, storage="ref") returns new ones.'
-            )
+        aux_static: list[Any] = []
+
+        def traced() -> tuple[Any, list[Any]]:
+            result = loss(*args) if has_aux else (loss(*args), None)
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("with has_aux=True the loss must return a pair (loss, aux).")
+            # A Ref cannot leave a trace, and strings and the like need not enter one.
+            leaves, treedef = jax.tree.flatten(jax.tree.map(_by_value, result[1], is_leaf=is_site))
+            aux_static[:] = treedef, [None if hasattr(leaf, "dtype") else leaf for leaf in leaves]
+            return result[0], [leaf if hasattr(leaf, "dtype") else None for leaf in leaves]
+
+        closure = Closure(traced)
+        self._check_reads(closure.captured)
         values = closure.read()
 
         def run(raws: list[Any]) -> tuple[Any, Any]:
@@ -84,8 +91,6 @@ class Trainer:
             result, writes = closure(
                 [given.get(id(x), value) for x, value in zip(closure.captured, values, strict=True)]
             )
-            if not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError("with has_aux=True the loss must return a pair (loss, aux).")
             return result[0], (result[1], writes)
 
         (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)([site.leaf.raw for site in self._own])
@@ -106,7 +111,22 @@ class Trainer:
         for site, new in zip(self._own, Sites(optax.apply_updates(params, updates)).parameters, strict=True):
             site.leaf.raw = new.leaf.raw
         self.state = state
+        treedef, others = aux_static
+        aux = treedef.unflatten(other if array is None else array for array, other in zip(aux, others, strict=True))
         return (value, aux) if has_aux else value
+
+    def _check_reads(self, captured: list[Any]) -> None:
+        if not {site.identity for site in self._own} & set(map(id, captured)):
+            raise ValueError(
+                "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
+                'Params by closure. Note that hp.wrap(tree, storage="ref") returns new ones.'
+            )
+        if superseded := [site.path for site in self._own if is_superseded(site.leaf._leaves, captured)]:
+            raise ValueError(
+                f"the loss reads a newer Param for {superseded[0]!r} than this Trainer has, with a flag and a mask of "
+                "its own, as hp.freeze and hp.wrap return. Assign to `.frozen` or `.mask` of the Trainer's Param "
+                "instead, or make a new Trainer."
+            )
 
     def _snapshot(self, assigned: dict[int, Any]) -> list[Param]:
         """The params with array storage, and with the flag and the mask together as a dynamic mask."""
@@ -117,6 +137,10 @@ class Trainer:
         """The user's structure, with None at each further place of a shared Param."""
         by_site = dict(zip(self._own, leaves, strict=True))
         return self._sites.treedef.unflatten([by_site.get(site) for site in self._sites.all])
+
+
+def _by_value(node: Any) -> Any:
+    return node.replace(storage="array") if isinstance(node, Param) and node._storage.in_place else node
 
 
 def _check(sites: Sites) -> None:

@@ -136,7 +136,7 @@ def test_held_entries_have_no_curvature(outer, inner, kind, run):
     equal(run(outer(inner(lambda x: loss(make(x, kind, mask=[F, T])))))(p.raw), [[0, 0], [0, 1]])
 
 
-@pytest.mark.parametrize("kind", ["array", "hijax"])
+@pytest.mark.parametrize("kind", ["array", "hijax", "compact"])
 def test_hessian_of_a_param_is_a_param_of_params(kind, run):
     hessian = run(jax.hessian(lambda p: p.sum() ** 2 / 2))(make(X, kind, mask=MASK))
     equal(hessian.raw.raw, np.outer(MASK, MASK))
@@ -201,6 +201,33 @@ def test_mapping_grad_over_whole_params(kind):
 def test_the_rule_can_meet_a_tangent(run):
     grad = run(jax.grad(lambda p: jax.nn.softmax(p)[0]))(hp.Param(X, mask=MASK))
     close(grad.raw, jax.grad(lambda x: jax.nn.softmax(x)[0])(X) * MASK)
+
+
+@pytest.mark.parametrize(
+    "wrapper", [lambda f: f, jax.jit, lambda f: lambda v: jax.vmap(f)(v[None])[0]], ids=["plain", "jit", "vmap"]
+)
+def test_leaves_that_the_user_puts_in_obey_the_rules(wrapper, held):
+    p, trainable = held
+    vector, unravel = ravel_pytree(p)
+    grad = jax.jit(jax.grad(wrapper(lambda vector: ROUTES["leaves"](unravel(vector)))))(vector)
+    close(unravel(grad).raw, 3 * X**2 * trainable)
+
+
+@jax.custom_vjp
+def square(x):
+    return x**2
+
+
+square.defvjp(lambda x: (x**2, x), lambda x, g: (jax.tree.map(lambda x: 2 * x * g, x),))
+
+
+def test_a_custom_derivative_for_arrays_sees_the_value(kind, run):
+    positive = make(2.0, kind, constraint=hp.constraints.positive())
+    close(run(jax.jacfwd(lambda y: jax.scipy.special.xlogy(positive, y)))(3.0), 2 / 3)
+    close(run(jax.grad(square))(positive).raw, 4 * (1 - np.exp(-2)))
+    close(run(jax.grad(square))(make(2.0, kind, hook=hp.hooks.scale(-1))).raw, -4)
+    clipped = make([1.0, 2.0, 3.0], kind, hook=hp.hooks.clip(-0.1, 0.1))
+    close(run(jax.grad(lambda p: jax.nn.softmax(p) @ jnp.array([3, -1, 2])))(clipped).raw, [0.1, -0.1, 0.1])
 
 
 def test_no_tracer_leaks(held):

@@ -15,8 +15,8 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     {"_compat", "_extras", "_paths"},
     {"_builtin", "_hold", "_masks", "_rules", "_sharding", "_slicing", "constraints", "hooks"},
-    {"_arraylike", "_hiprim", "_hitype", "_hooked", "_options", "_param", "_storage"},
-    {"_ravel", "_sites", "_summary", "_tree"},
+    {"_arraylike", "_hiprim", "_hitype", "_hooked", "_options", "_param", "_repr", "_storage"},
+    {"_ravel", "_sharing", "_sites", "_summary", "_tree"},
     FEATURES := set(),
     {"__init__", "haiku", "linen", "nnx", "testing"},
 ]

@@ -114,5 +114,7 @@ def test_steps_in_place_are_checked():
 def test_a_step_cannot_pass_by_hiding_its_result_or_dropping_the_rules():
     with pytest.raises(AssertionError, match="nothing was checked"):
         testing.assert_step_holds(lambda params: {"params": params}, network())
+    with pytest.raises(AssertionError, match=r"entry \[1, 0\] was held, and is trainable now"):
+        testing.assert_step_holds(lambda params: jax.tree.map(jnp.round, params), network("dynamic"))
     with pytest.raises(AssertionError, match="without its rules"):
         testing.assert_step_holds(hp.unwrap, network())

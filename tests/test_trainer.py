@@ -145,6 +145,51 @@ def test_freeze_gives_a_new_flag_on_the_same_numbers():
     assert not params["a"].frozen
 
 
+def test_a_newer_flag_that_the_trainer_does_not_have_is_refused():
+    params = {"a": ref(1.0), "b": ref(1.0)}
+    trainer = hp.Trainer(optax.adamw(0.1), params)
+    params = hp.freeze(params, "a")
+    with pytest.raises(ValueError, match=r"newer Param for 'a'.*`\.frozen`"):
+        trainer.step(lambda: params["a"] * params["b"])
+
+
+def test_aux_may_hold_params_and_other_objects(run):
+    w = ref(2.0, mask=True)
+    trainer, seen = hp.Trainer(optax.sgd(0.1), w), []
+
+    def train():
+        _, aux = trainer.step(lambda: (w * 1, {"w": w, "name": "first", "copy": w.copy().value}), has_aux=True)
+        seen.append(aux.pop("name"))
+        return aux
+
+    aux = run(train)()
+    assert seen == ["first"]
+    close([aux["w"].value, aux["copy"], w.value], [2, 2, 1.9])
+
+
+def test_a_ref_param_may_be_passed_to_a_custom_derivative():
+    w = ref(2.0)
+    hp.Trainer(optax.sgd(0.1), w).step(lambda: jax.scipy.special.xlogy(w, jnp.e))
+    close(w.value, 1.9)
+
+
+def test_a_ref_param_inside_a_custom_derivative_names_the_way_out():
+    w = ref(2.0)
+    scaled = jax.custom_vjp(lambda x: w * x)
+    scaled.defvjp(lambda x: (w * x, None), lambda _, g: (w * g,))
+    with pytest.raises(TypeError, match=r"custom_vjp_call.*`p\.value` outside"):
+        hp.Trainer(optax.sgd(0.1), w).step(lambda: scaled(w.value))
+
+
+def test_a_compiled_body_cannot_assign_to_a_captured_array_param():
+    p, five = hp.Param(1.0), jnp.float32(5)
+    with pytest.raises(TypeError, match='storage="ref"'):
+        jax.lax.cond(False, lambda: setattr(p, "value", five), lambda: None)
+    with pytest.raises(TypeError, match='storage="ref"'):
+        jax.grad(lambda p: jax.checkpoint(lambda: setattr(p, "frozen", True))() or p * 1)(p)
+    assert p.value == 1
+
+
 def test_a_helper_that_was_jitted_earlier_is_differentiated():
     w = ref(2.0)
     helper = jax.jit(lambda x: w * x)

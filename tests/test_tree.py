@@ -110,6 +110,12 @@ def test_partition_gives_jax_grad_what_it_accepts():
         hp.combine(trainable, trainable | {"encoder": [Block(None), trainable["encoder"][1]]})
 
 
+def test_the_floats_of_an_equinox_module_are_settings():
+    frozen = hp.freeze({"dropout": eqx.nn.Dropout(0.5), "scale": 0.5})
+    assert type(frozen["dropout"].p) is float
+    assert frozen["scale"].frozen
+
+
 def test_equinox_modules_run_with_params_in_them():
     plain = eqx.nn.MLP(2, "scalar", 3, 1, activation=jnp.tanh, key=jax.random.key(0))
     grad = eqx.filter_jit(eqx.filter_grad(lambda model: model(jnp.ones(2))))

@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import _compat, _paths, _sharing
 from .._param import Param
-from .._sites import _WRAPPERS, Site, is_site, open_node
+from .._sites import Site, is_site, is_wrapper, open_node
 from . import manifest
 
 NUMBERS = (bool, int, float, complex)
@@ -32,7 +32,7 @@ def unboxed(node: Any) -> tuple[Any, Callable[[Any], Any]]:
     """What `node` holds, and a function that puts something else in a box like it."""
     if is_box(node) and (content := open_node(node)) is not node:
         return content, Site("", node, content).close
-    if is_box(node) or isinstance(node, tuple(_WRAPPERS)):
+    if is_box(node) or is_wrapper(node):
         found, treedef = _one_level(node)
         if len(found) == 1 and found[0][1] is not node:
             content, close = unboxed(found[0][1])

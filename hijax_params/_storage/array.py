@@ -53,7 +53,11 @@ class ArrayStorage:
 
     def unflatten(self, leaves: Leaves, rules: Rules) -> Leaves:
         """The leaves may be anything here: None, norms, Jacobians, other Params."""
-        if not any(map(_compat.is_differentiated, leaves)):
+        tracers = [leaf for leaf in leaves if isinstance(leaf, _compat.Tracer)]
+        if not (tracers and all(map(_compat.is_live, tracers))):
+            return leaves
+        # What a transform passes in or out was guarded before. What `tree.map` or `unravel` puts in may not have been.
+        if not any(map(_compat.is_differentiated, tracers)) and _compat.tree_caller() not in ("user", "tree_map"):
             return leaves
         if _compat.is_gradient_input(leaves[0]):
             self.trainable(leaves, rules)  # a mask that vmap or scan has sliced away must not pass for no mask

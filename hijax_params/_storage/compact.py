@@ -67,6 +67,13 @@ class _Layout:
         moved = _with_rows(self._picked_first(dense), self.indices, entries)
         return jnp.moveaxis(moved, self.front, self.picked).reshape(dense.shape)
 
+    def scatter_leading(self, dense: Any, entries: Any) -> Any:
+        """`scatter`, for arrays that have further axes after the value's."""
+        scatter = self.scatter
+        for _ in range(dense.ndim - len(self.value_shape)):
+            scatter = jax.vmap(scatter, -1, -1)
+        return scatter(dense, entries)
+
     def rows(self, entries: Any, held_rows: Any, ids: Any) -> Any:
         """`value[ids]`, from `held_rows = held[ids]`, at a cost that follows the number of ids."""
         if not self.entries_shape[0]:
@@ -134,6 +141,8 @@ class CompactStorage(ArrayStorage):
         (entries, held), layout = leaves, _layout(rules)
         if isinstance(held, jax.ShapeDtypeStruct):
             return held
+        if not jax.tree_util.all_leaves(leaves):  # a Hessian: each of its leaves has this Param's axes first
+            return jax.tree.map(layout.scatter_leading, held, entries)
         stacked = held.ndim - len(layout.value_shape)  # by vmap, or in a Jacobian
         if stacked < 0 or not layout.fits(entries.shape[stacked:], held.shape[stacked:]):
             assert rules.mask is not None

@@ -37,11 +37,14 @@ class DynamicMaskStorage(ArrayStorage):
         return self.raw(leaves, rules), hold(leaves[1], NOTHING)
 
     def unflatten(self, leaves: Leaves, rules: Rules) -> Leaves:
-        # Only where a derivative begins. What is computed from guarded leaves needs no guard, and a map that takes
-        # each leaf's norm, as `optax.tree.norm` does, leaves a mark that would hold the whole norm.
+        # Not for what is computed from guarded leaves: a map that takes each leaf's norm, as `optax.tree.norm` does,
+        # leaves a mark that would hold the whole norm.
         first = leaves[0]
-        begins = _compat.tree_caller() is None if _compat.is_forward_mode(first) else _compat.is_gradient_input(first)
-        return self.guard(leaves, rules) if begins else leaves
+        if not (isinstance(first, _compat.Tracer) and _compat.is_live(first)):
+            return leaves
+        caller = _compat.tree_caller()
+        begins = caller != "tree_map" if _compat.is_forward_mode(first) else _compat.is_gradient_input(first)
+        return self.guard(leaves, rules) if begins or caller == "user" else leaves
 
     def raw(self, leaves: Leaves, rules: Rules) -> Any:
         raw, held = leaves

@@ -6,6 +6,9 @@ static would go stale. They share a second Ref with one byte for each entry.
 
 from __future__ import annotations
 
+import itertools
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -19,6 +22,16 @@ from .._rules import Rules
 from .array import ArrayStorage, Leaves
 
 _MASKED_OUT, _FROZEN, _HAS_MASK = np.uint8(1), np.uint8(2), np.uint8(4)
+
+# For each Ref of flags that `fork` made, by id: the id of the value that it governs, and when it was made.
+_FORKS: dict[int, tuple[int, int]] = {}
+_SERIAL = itertools.count(1)
+
+
+def is_superseded(leaves: Leaves, by: Iterable[Any]) -> bool:
+    """Whether one of the Refs `by` holds flags for the same value that were made later, as by `hp.freeze`."""
+    _, made = _FORKS.get(id(leaves[1]), (None, 0))
+    return any(value == id(leaves[0]) and later > made for value, later in (_FORKS.get(id(x), (None, 0)) for x in by))
 
 
 class RefStorage(ArrayStorage):
@@ -55,7 +68,11 @@ class RefStorage(ArrayStorage):
         return leaves, rules
 
     def fork(self, leaves: Leaves) -> Leaves:
-        return leaves[0], jax.new_ref(leaves[1][...])
+        flags = jax.new_ref(leaves[1][...])
+        if not isinstance(flags, _compat.Tracer):
+            _FORKS[id(flags)] = id(leaves[0]), next(_SERIAL)
+            weakref.finalize(flags, _FORKS.pop, id(flags))
+        return leaves[0], flags
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         return leaves

@@ -149,10 +149,13 @@ def _compare(before: dict[str, _Before], after: Tree) -> None:
             )
         if not isinstance(now[path].leaf, Param):
             raise AssertionError(f"{path!r} has held entries, but it came back as a bare array, without its rules.")
+        released = held & np.asarray(now[path].param.trainable)
+        if released.any():
+            raise AssertionError(f"{_where(path, released)[0]} was held, and is trainable now.")
 
 
 def assert_held_unchanged(before: Tree, after: Tree) -> None:
-    """Assert that each entry that `before` holds has the same value in `after`, and is still in a Param.
+    """Assert that each entry that `before` holds has the same value in `after`, and is still held.
 
     >>> from hijax_params.testing import assert_held_unchanged
     >>> w = hp.Param(jnp.ones(2), mask=[True, False])

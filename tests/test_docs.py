@@ -55,3 +55,9 @@ def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text("utf-8"))
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+|[^)#\s]+/)(?:#[^)]*)?\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("module", ["", ".hooks", ".constraints", ".pruning", ".nnx", ".linen", ".haiku", ".testing"])
+def test_the_reference_has_every_public_name(module):
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text("utf-8")))
+    assert set(importlib.import_module(f"hijax_params{module}").__all__) - words <= {"Hook"}  # a type alias

@@ -108,7 +108,7 @@ def test_training_equals_training_what_is_free(name):
         return jax.tree.map(lambda u: jnp.where(MASK, u, 0) if u.ndim == 2 else u, updates)
 
     params = pair(hp.wrap(hp.freeze(START, "frozen"), "masked", mask=MASK))
-    free = pair({**START, "frozen": optax.MaskedNode(), "masked": START["masked"] * MASK})
+    free = pair({**START, "frozen": (), "masked": START["masked"] * MASK})
     state, free_state = tx.init(params), inner.init(free)
     step, free_step = stepper(name, tx, loss), stepper(name, inner, free_loss, restrict)
     for _ in range(4):

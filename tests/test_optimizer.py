@@ -174,7 +174,7 @@ def test_the_transformation_sees_plain_arrays_in_the_users_structure():
     seen = []
     spy = optax.stateless(lambda grads, params: seen.append((grads, params)) or grads)
     params = {"a": [hp.Param(jnp.ones(2), mask=[F, T]), hp.Param(1.0, frozen=True)], "b": jnp.ones(()), "n": 3}
-    new, nothing = one_step(spy, params), optax.MaskedNode()
+    new, nothing = one_step(spy, params), ()
     for tree in seen[0]:
         assert jax.tree.map(lambda x: x.tolist(), tree) == {"a": [[0, 1], nothing], "b": 1, "n": nothing}
     assert new["n"] == 3
@@ -248,6 +248,14 @@ def test_misuse_names_the_fix():
         tx.update(params, ADAMW.init(params), params)
     with pytest.raises(ValueError, match=r"only one of them has \['v', 'w'\]"):
         tx.update({"v": jnp.ones(2)}, tx.init(params), params)
+    with pytest.raises(ValueError, match="made for another tree"):
+        tx.update(params, tx.init({"v": jnp.ones(2)}), params)
+    with pytest.raises(ValueError, match=r"update for 'w' has shape \(3, 2\)"):
+        tx.update({"w": jnp.ones((3, 2))}, tx.init(params), params)
+    with pytest.raises(ValueError, match="Param at 'w' is None"):
+        tx.update(eqx.filter_grad(lambda p: p["w"].sum())(hp.wrap(params, storage="hijax")), tx.init(params), params)
+    with pytest.raises(ValueError, match="is_leaf=hp.is_param"):
+        hp.optimizer(optax.adamw(0.1, mask=jax.tree.map(lambda x: x.ndim > 1, params))).init(params)
     with pytest.raises(TypeError, match="at 'w'.*Trainer"):
         tx.init(hp.wrap(params, storage="ref"))
     with pytest.raises(TypeError, match="not an optax transformation"):

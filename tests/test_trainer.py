@@ -114,6 +114,15 @@ def test_each_release_starts_as_a_new_adam_would(run):
         close(p.value, x, 1e-4)
 
 
+def test_freezing_forgets_statistics_that_span_entries():
+    w = ref([[1.0, 1.0], [1.0, 1.0]])
+    trainer = hp.Trainer(optax.sm3(0.1, momentum=0.0), w)
+    train = jax.jit(lambda scale: trainer.step(lambda: scale * w.sum()))
+    for w.frozen, scale in ((F, 100.0), (T, 1.0), (F, 1.0)):
+        train(scale)
+    close(w.value, 0.8)
+
+
 def test_held_entries_have_no_influence():
     free, frozen = ref([1.0, 100.0], mask=[T, F]), ref(5.0, frozen=True)
     hp.Trainer(optax.chain(optax.clip_by_global_norm(1), optax.lamb(0.1)), [free, frozen]).step(

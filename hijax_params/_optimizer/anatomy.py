@@ -11,7 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+
+from .view import is_absent
 
 # By class name, because optax does not export all of these.
 _CLOCKS = {
@@ -77,7 +78,7 @@ def _holds_only_arrays(part: Any) -> bool:
     """Tells one parameter's share of a state from a state in a chain, when the params are a tuple too."""
     if type(part) is list:  # SM3 keeps an array for each axis
         return all(hasattr(x, "shape") for x in part)
-    return part is None or isinstance(part, optax.MaskedNode) or hasattr(part, "shape")
+    return is_absent(part) or hasattr(part, "shape")
 
 
 def blend(ours: Any, theirs: Any, treedef: Any, choose: Callable[[int, Any, Any], Any]) -> tuple[Any, Any]:

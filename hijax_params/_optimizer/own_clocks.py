@@ -14,6 +14,7 @@ import optax
 
 from .._compat import Tracer
 from . import anatomy
+from .view import is_absent
 
 
 class OwnClocksState(NamedTuple):
@@ -33,7 +34,7 @@ def with_own_clocks(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
             updates, inner = tx.update(grads, state.inner, params, **extra)
             return updates, OwnClocksState(inner, state.clocks)
         dtypes = [clock.dtype for clock in anatomy.read_clocks(state.inner)]
-        sites, treedef = jax.tree.flatten(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+        sites, treedef = jax.tree.flatten(params, is_leaf=is_absent)
         row_of = {i: row for row, i in enumerate(i for i, site in enumerate(sites) if hasattr(site, "shape"))}
 
         def run(done: Any, clocks: Any) -> tuple[Any, Any, Any]:

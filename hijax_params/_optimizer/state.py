@@ -75,7 +75,15 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
     params, masks = view.params(), dynamic_masks(view)
     # optax states may hold the very arrays of the params, which could then not both be donated.
     given = set(map(id, jax.tree.leaves(params)))
-    inner = jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in given else leaf, tx.init(params))
+    try:
+        inner = tx.init(params)
+    except ValueError as error:
+        error.add_note(
+            "Under hp.optimizer the transformation sees plain arrays. Give its masks and labels as functions, or "
+            "build them with jax.tree.map(f, params, is_leaf=hp.is_param)."
+        )
+        raise
+    inner = jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in given else leaf, inner)
     leaves, treedef = jax.tree.flatten(inner)
     inner = treedef.unflatten(
         sharded_like(leaf, view.arrays[i]) if i is not None and np.shape(leaf) == np.shape(view.arrays[i]) else leaf
@@ -93,6 +101,11 @@ def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View)
     seats = _seats(view)
     if list(seats.values()) == [dataclasses.replace(seat, cohort=0) for seat in state.layout.seats]:
         return state
+    if old_seats and old_seats.keys().isdisjoint(site.path for site in view.sites.all):
+        raise ValueError(
+            f"the state was made for another tree: these params have none of its paths, such as {min(old_seats)!r}. "
+            "Pass the state that belongs to them, or start with tx.init(params)."
+        )
     fresh = initial(tx, view)
     # The earlier seat of each parameter that stays, by its position now.
     stay = {i: old_seats[s.path] for i, s in seats.items() if s.path in old_seats}
@@ -211,11 +224,14 @@ def with_dynamic_masks(tx: optax.GradientTransformation, state: OptimizerState, 
     kept = {i: mask & state.was_trainable[paths[i]] if state.was_trainable else mask for i, mask in masks.items()}
     leaves, treedef = jax.tree.flatten(state.inner)
     parts = zip(leaves, jax.tree.leaves(tx.init(view.params())), anatomy.owners(state.inner, view.treedef), strict=True)
-    leaves = [
-        jnp.where(kept[i], old, jnp.asarray(fresh, old.dtype))
-        if i in kept and anatomy.is_entrywise(old, view.arrays[i].shape)
-        else old
-        for old, fresh, i in parts
-    ]
+    leaves = [_restarted(old, fresh, kept[i], view.arrays[i].shape) if i in kept else old for old, fresh, i in parts]
     was_trainable = {paths[i]: mask for i, mask in masks.items()} if state.was_trainable else {}
     return state._replace(inner=treedef.unflatten(leaves), was_trainable=was_trainable)
+
+
+def _restarted(old: Any, fresh: Any, kept: Any, shape: Shape) -> Any:
+    if not anatomy.is_entrywise(old, shape):
+        if old.ndim == 0:  # a count or a hyperparameter, which only seems owned when the tree is a single Param
+            return old
+        kept = jnp.any(kept)  # a statistic over many entries, as in SM3, lasts while one of them trains
+    return jnp.where(kept, old, jnp.asarray(fresh, old.dtype))

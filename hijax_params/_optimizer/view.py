@@ -1,7 +1,7 @@
 """The view: what the inner transformation sees of a tree, and the way back.
 
 It has the user's own structure, with plain arrays for parameters, zeros at held entries, and an empty node for frozen
-leaves and for all that is not a parameter. The node is optax's own `MaskedNode`, as not all of optax accepts None.
+leaves and for all that is not a parameter.
 """
 
 from __future__ import annotations
@@ -11,14 +11,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from .. import _paths
 from .._hold import select
+from .._masks import broadcasts
 from .._param import Param, from_leaves
 from .._rules import Rules
 from .._sites import Site, Sites, Tree, is_site, open_node
 from .._storage import storage_for
+
+# Not None, which some of optax takes for a leaf. Not `optax.MaskedNode`, which costs each jitted step a Python call.
+ABSENT = ()
+
+
+def is_absent(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode) or (type(node) is tuple and not node)
 
 
 class View:
@@ -45,7 +54,7 @@ class View:
 
     def _tree(self, arrays: Sequence[Any]) -> Tree:
         pairs = zip(arrays, self.trainable, strict=True)
-        return self.treedef.unflatten([optax.MaskedNode() if x is None else select(mask, x) for x, mask in pairs])
+        return self.treedef.unflatten([ABSENT if x is None else select(mask, x) for x, mask in pairs])
 
     def params(self) -> Tree:
         fast = self._tree(self.arrays)
@@ -69,6 +78,11 @@ class View:
             grad = open_node(node)
             if array is None or grad is None:
                 arrays.append(None if array is None else jnp.zeros_like(array))
+            elif isinstance(grad, Param) and grad._leaves[0] is None:
+                raise ValueError(
+                    f"the gradient of the trainable Param at {self.sites.all[i].path!r} is None. Equinox's filters do "
+                    'that to storage="hijax": use another storage, or freeze the Param if it is not to train.'
+                )
             elif isinstance(grad, Param) and _same_layout(grad._rules, self.rules(i)):
                 arrays.append(grad._storage.trained(grad._leaves, grad._rules))
             else:
@@ -93,7 +107,7 @@ class View:
             elif not site.is_parameter:
                 nodes.append(jax.tree.map(_no_change, site.node))
             else:
-                update = None if isinstance(update, optax.MaskedNode | None) else select(trainable, update, _NO_CHANGE)
+                update = None if is_absent(update) else select(trainable, _fitting(update, site), _NO_CHANGE)
                 nodes.append(_refilled(site, update, _no_change))
         return self.treedef.unflatten(nodes)
 
@@ -118,6 +132,17 @@ def _no_change(leaf: Any) -> Any:
     if not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return None
     return jnp.full_like(jnp.asarray(leaf), _NO_CHANGE)
+
+
+def _fitting(update: Any, site: Site) -> Any:
+    """Adding an update of another shape would broadcast the parameter. Only here, as DP-SGD takes stacked gradients."""
+    leaf = site.leaf._leaves[0] if isinstance(site.leaf, Param) else site.leaf
+    if not broadcasts(np.shape(update), np.shape(leaf)):
+        raise ValueError(
+            f"the update for {site.path!r} has shape {np.shape(update)}, but the parameter has {np.shape(leaf)}. "
+            "If the gradients are per example, average them first."
+        )
+    return update
 
 
 def _refilled(site: Site, trained: Any | None, other: Callable[[Any], Any]) -> Any:

@@ -37,14 +37,10 @@ def compare(title, makers, *, rounds, calls, different=()):
     np.testing.assert_allclose(same, same[0], rtol=1e-2, err_msg=f"the contenders disagree: {losses}")
     limit = next(iter(seconds.values()))
     print(f"### {title}\n")
-    print_table(
-        ["", "ratio", "step (ms)", "first step (s)", "optimizer state (bytes)", "loss"],
-        [
-            [name, f"{t / limit:.2f}", f"{t * 1e3:.3g}", f"{compile_times[name]:.2f}"]
-            + [f"{runs[name].state_bytes:,}", f"{losses[name]:.4g}"]
-            for name, t in seconds.items()
-        ],
-    )
+    header = ["", "ratio", "step (ms)", "first step (s)", "optimizer state (bytes)", "loss"]
+    cells = "{}|{:.2f}|{:.3g}|{:.2f}|{:,}|{:.4g}".format
+    figures = [(n, t / limit, t * 1e3, compile_times[n], runs[n].state_bytes, losses[n]) for n, t in seconds.items()]
+    print_table(header, [cells(*row).split("|") for row in figures])
 
 
 def everyone(job, **ours):
@@ -124,7 +120,7 @@ def pruned():
     compare("12 layers of 768x768, 90% pruned", makers, rounds=31, calls=2, different=["unpruned, by hand"])
 
 
-def compilation(sizes=(250, 500, 1000, 2000), repeats=3):
+def compilation(sizes=(500, 2000), repeats=2):
     makers = {
         "plain arrays": lambda job: contenders.by_hand(dataclasses.replace(job, frozen=frozenset())),
         "Params": lambda job: contenders.ours(dataclasses.replace(job, frozen=frozenset())),

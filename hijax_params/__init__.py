@@ -3,8 +3,7 @@
 from . import _export, constraints, hooks, pruning  # noqa: F401  (`_export` registers Param with `jax.export`)
 from ._checkpoint import from_state, load, save, to_state
 from ._covariance import covariance
-from ._custom_gradient import custom_gradient
-from ._fixed_point import fixed_point
+from ._implicit import custom_gradient, fixed_point
 from ._optimizer import OptimizerState, optimizer
 from ._param import Param
 from ._ravel import ravel

@@ -15,6 +15,15 @@ from jax.extend import core
 from . import _compat
 
 
+def split_aux(result: Any, has_aux: bool, what: str = "loss") -> tuple[Any, Any]:
+    """The result of a user's function as `(what, aux)`, with None for a missing aux."""
+    if not has_aux:
+        return result, None
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"with has_aux=True, the function must return a pair ({what}, aux).")
+    return result[0], result[1]
+
+
 class Closure:
     """`fn` made pure, for arguments with the structure and types of `args`.
 
@@ -59,7 +68,7 @@ def _refuse_unreachable_refs(jaxpr: Any) -> None:
     """JAX cannot turn a Ref into an array inside a primitive that brings its own derivative."""
     for equation in jaxpr.eqns:
         if any(isinstance(var.aval, jax.ref.AbstractRef) for var in equation.invars):
-            if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve"):
+            if _compat.brings_its_own_derivative(equation):
                 raise TypeError(
                     f"a function under {equation.primitive.name} closes over a Ref, or a Param with "
                     'storage="ref", and JAX cannot differentiate that. Read `p.value` outside, and use the array.'

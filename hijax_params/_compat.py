@@ -5,10 +5,8 @@ No other file imports `jax._src` or reads JAX's version, and a test keeps it so.
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -36,28 +34,6 @@ _DIFFERENTIATION_TRACERS = (ad.JVPTracer, ad.LinearizeTracer)
 def is_differentiated(x: object) -> bool:
     """Whether the innermost transform that traces `x` is a derivative."""
     return isinstance(x, _DIFFERENTIATION_TRACERS)
-
-
-_RECORDING = contextvars.ContextVar("recording", default=False)
-
-
-@contextlib.contextmanager
-def recording_reads() -> Iterator[None]:
-    """Inside this, each read of a Param applies its rules anew, so that a jaxpr shows them whatever surrounds it."""
-    token = _RECORDING.set(True)
-    try:
-        yield
-    finally:
-        _RECORDING.reset(token)
-
-
-def is_recording() -> bool:
-    return _RECORDING.get()
-
-
-def is_guarded(leaf: object) -> bool:
-    """Whether a read of a Param's `leaf` may skip the rules, which a differentiation tracer met on its way in."""
-    return isinstance(leaf, _DIFFERENTIATION_TRACERS) and not is_recording()
 
 
 def is_forward_mode(x: object) -> bool:
@@ -240,3 +216,24 @@ def without_numpy(x: Any) -> Any:
     while isinstance(inner, batching.BatchTracer):
         inner = inner.val
     return x.copy() if inner is not x and isinstance(inner, np.ndarray) else x
+
+
+def is_custom_jvp(equation: Any) -> bool:
+    return equation.primitive.name == "custom_jvp_call"
+
+
+def brings_its_own_derivative(equation: Any) -> bool:
+    return is_custom_jvp(equation) or equation.primitive.name in ("custom_vjp_call", "custom_linear_solve")
+
+
+def only_retypes(equation: Any) -> bool:
+    return operation(equation) in ("convert_element_type", "pvary")
+
+
+def is_where(equation: Any) -> bool:
+    return operation(equation) == "_where"
+
+
+def manual_type(x: Any) -> Any:
+    """How `x` varies over the axes of a `shard_map`, as far as its type says."""
+    return jax.typeof(x).mat

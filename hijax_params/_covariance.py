@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._dtypes import at_least_32_bits
 from ._param import Param
 from ._ravel import ravel
 from ._runtime_error import raise_if
@@ -60,7 +61,7 @@ def covariance(nll: Callable[[Tree], Any], tree: Tree) -> jax.Array:
 @jax.jit
 def _invert(hessian: Any, gradient: Any, slope: Any, bend: Any, eps: Any) -> tuple[Any, Any, tuple[Any, ...]]:
     """From derivatives with respect to `.raw`, and those of `.value`, to the inverse Hessian in `.value`."""
-    hessian = hessian.astype(jnp.float32) if hessian.dtype.itemsize < 4 else hessian
+    hessian = at_least_32_bits(hessian)
     # The constraint's own curvature is no part of the likelihood's. It vanishes only at the exact minimum.
     hessian = (hessian + hessian.T) / 2 - jnp.diag(gradient * bend / slope)
     finite = jnp.isfinite(hessian)

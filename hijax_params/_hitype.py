@@ -18,7 +18,7 @@ from jax.experimental.hijax import HiType, aval_method, aval_property, register_
 from . import _arraylike, _compat
 from ._hiprim import Passthrough
 from ._hold import hold, select
-from ._hooked import hooked
+from ._hooked import hooked_read
 from ._masks import StaticMask
 from ._rules import Rules, describe
 
@@ -140,7 +140,8 @@ def _read(x: Any) -> Any:
     trainable = rules.trainable(array)
     # The leaf is `.raw`. Under a constraint the hook belongs to `.value`, which is another number.
     hook = rules.hook if rules.constraint is None else None
-    return hold(hooked(hold(array, trainable), hook), trainable) if hook else hold(array, trainable)
+    array = hold(array, trainable)
+    return array if hook is None else hooked_read(array, hook, trainable)
 
 
 def _array_type(x: Any) -> Any:

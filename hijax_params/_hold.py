@@ -5,12 +5,36 @@ Applying it twice is harmless, and it can be applied to a tangent, because the f
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ._compat import Tracer
+from ._compat import Tracer, is_differentiated
+
+_RECORDING = contextvars.ContextVar("recording", default=False)
+
+
+@contextlib.contextmanager
+def recording_reads() -> Iterator[None]:
+    """Inside this, each read of a Param applies its rules anew, so that a jaxpr shows them whatever surrounds it."""
+    token = _RECORDING.set(True)
+    try:
+        yield
+    finally:
+        _RECORDING.reset(token)
+
+
+def is_recording() -> bool:
+    return _RECORDING.get()
+
+
+def is_guarded(leaf: object) -> bool:
+    """Whether a read of a Param's `leaf` may skip the rules, which a differentiation tracer met on its way in."""
+    return is_differentiated(leaf) and not is_recording()
 
 
 def hold(x: Any, trainable: Any) -> Any:

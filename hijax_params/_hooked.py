@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from . import _compat
 from ._hiprim import Passthrough
+from ._hold import hold
 from .hooks import Hook
 
 
@@ -25,6 +26,11 @@ def hooked(x: Any, hook: Hook | None) -> Any:
     if _compat.HI_PRIMITIVES_DISPATCH_FAST:
         return Hooked(jax.typeof(x), hook)(x)
     return _hook_p.bind(x, hook=hook)
+
+
+def hooked_read(x: Any, hook: Hook | None, trainable: Any) -> Any:
+    """`x` is held already, so the hook cannot revive an entry. Holding again keeps it from seeing one."""
+    return hold(hooked(x, hook), trainable)
 
 
 def _run(hook: Hook, cotangent: Any) -> Any:

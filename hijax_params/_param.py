@@ -17,8 +17,7 @@ import numpy as np
 from . import _compat, _paths, _storage
 from ._arraylike import ArrayLike, read
 from ._builtin import Builtin
-from ._hold import hold
-from ._hooked import hooked
+from ._hooked import hooked_read
 from ._masks import as_booleans, broadcasts
 from ._options import OPTIONS, as_array, check_option_names, checked_rules, to_raw
 from ._repr import param_repr
@@ -137,8 +136,7 @@ class Param(ArrayLike):
         hook, constraint = self._rules.hook, self._rules.constraint
         if (hook is None and constraint is None) or isinstance(raw, jax.ShapeDtypeStruct):
             return raw
-        # `raw` is held already, so the hook cannot revive an entry. Holding again keeps it from seeing one.
-        return hold(hooked(raw if constraint is None else constraint.forward(raw), hook), trainable)
+        return hooked_read(raw if constraint is None else constraint.forward(raw), hook, trainable)
 
     @property
     def raw(self) -> jax.Array:
@@ -292,6 +290,10 @@ class Param(ArrayLike):
     def copy(self) -> Param:
         """A Param with the same rules and numbers that shares nothing mutable with this one."""
         return self.replace(raw=self.raw) if self._storage.in_place else copy.copy(self)
+
+    def _by_value(self) -> Param:
+        """A copy that can be differentiated and can leave a trace, which a Ref cannot."""
+        return self.replace(storage="array") if self._storage.in_place else copy.copy(self)
 
     def __copy__(self) -> Param:
         return object.__new__(Param)._start(self._source, self._rules)

@@ -23,7 +23,7 @@ class Unravel:
         self._positions: dict[Site, np.ndarray] = {}
         for site in self._sites.distinct():
             with _paths.at(site.path):
-                param = site.param.replace(storage="array") if site.param._storage.in_place else site.param.copy()
+                param = site.param._by_value()
                 self._params[site], self._positions[site] = param, _trainable_positions(param)
         self._ends = np.cumsum([0, *map(len, self._positions.values())])
 

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 NOTHING = np.zeros((), bool)  # the mask of a frozen leaf
 NOTHING.flags.writeable = False
 
+# The storages whose leaves depend on who flattens them. `_storage` fills this in.
+CALLER_DEPENDENT: set[str] = set()
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Rules:
@@ -38,7 +41,7 @@ class Rules:
     _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Rules]] = weakref.WeakValueDictionary()
 
     def __post_init__(self) -> None:
-        is_plain = self.storage in ("array", "compact") and self.hook is None and self.constraint is None
+        is_plain = self.storage not in CALLER_DEPENDENT and self.hook is None and self.constraint is None
         object.__setattr__(self, "is_plain", is_plain)
 
     @classmethod

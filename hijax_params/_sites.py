@@ -1,17 +1,13 @@
 """A tree seen as a list of sites: the one walk that all the tree functions share.
 
 A *site* is a place in a tree, with its path. It holds a *parameter* (a Param, or a bare floating-point array or
-number) or something else, which is left alone. A *box* is a framework's own wrapper around a parameter; paths and
-tree functions see through it.
+number) or something else, which is left alone. Paths and tree functions see through the boxes of `_frameworks`.
 """
 
 from __future__ import annotations
 
-import abc
 import dataclasses
-import importlib
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,59 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _hitype, _paths, _sharing
+from ._frameworks import box_for, inside_equinox, is_site, is_wrapper, load_backends
 from ._param import Param
 
 Tree = Any
 Where = None | str | Sequence[str] | Callable[[str, Any], bool]
-
-
-class Box(abc.ABC):
-    """How a backend opens and closes one type of wrapper. Register it with `register_box`."""
-
-    @abc.abstractmethod
-    def open(self, node: Any) -> Any:
-        """The Param or array in `node`. If it holds no parameter, `node` itself."""
-
-    @abc.abstractmethod
-    def close(self, node: Any, leaf: Any) -> Any:
-        """A new wrapper like `node`, around the Param or array `leaf`."""
-
-    def copy(self, node: Any) -> Any:
-        """A wrapper that holds no parameter, as it goes into a new tree. A mutable one must not be shared."""
-        return node
-
-    def is_param(self, node: Any) -> bool:
-        """Whether `node` has the members of a Param itself."""
-        return False
-
-
-_BOXES: dict[type, Box] = {}
-_WRAPPERS: set[type] = set()
-
-# A framework's trees can exist only once it has been imported; its backend is then loaded to register its boxes.
-_BACKENDS = {"flax.linen": "hijax_params.linen", "flax.nnx": "hijax_params.nnx"}
-
-
-def register_box(node_type: type, box: Box) -> None:
-    _BOXES[node_type] = box
-
-
-def register_wrapper(node_type: type) -> None:
-    """Leave a node with one child out of paths. Unlike a box, it stays in the structure, as in optimizer state."""
-    _WRAPPERS.add(node_type)
-
-
-def _box_for(node: Any) -> Box | None:
-    return next((_BOXES[base] for base in type(node).__mro__ if base in _BOXES), None)
-
-
-def is_site(node: Any) -> bool:
-    """For `is_leaf=`: stop at Params and at boxes."""
-    return isinstance(node, Param) or _box_for(node) is not None
-
-
-def is_wrapper(node: Any) -> bool:
-    return isinstance(node, tuple(_WRAPPERS))
 
 
 def _with_keys(tree: Tree, above: tuple[Any, ...] = (), skip: int = 0) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -87,13 +35,6 @@ def _with_keys(tree: Tree, above: tuple[Any, ...] = (), skip: int = 0) -> Iterat
             yield (*above, *keys[skip:]), node
 
 
-def _inside_equinox(tree: Tree) -> list[bool]:
-    """For each site, whether it is in an Equinox module, where a Python float is a setting, as Dropout's rate is."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: is_site(node) or isinstance(node, module))
-    return [isinstance(node, module) for node in nodes for _ in jax.tree.leaves(node, is_leaf=is_site)]
-
-
 def is_param(x: object) -> bool:
     """Whether `x` is a Param. Pass it as `is_leaf=` to map over whole Params and not their bare leaves.
 
@@ -104,17 +45,11 @@ def is_param(x: object) -> bool:
     >>> print(grads["a"].raw, grads["b"].raw)
     0.0 1.0
     """
-    box = _box_for(x)
+    box = box_for(x)
     return isinstance(x, Param) or (box is not None and box.is_param(x))
 
 
-def load_backends() -> None:
-    for framework, backend in _BACKENDS.items():
-        if framework in sys.modules and backend not in sys.modules:
-            importlib.import_module(backend)
-
-
-def is_parameter(leaf: Any) -> bool:
+def is_differentiable(leaf: Any) -> bool:
     """Python floats count, because `jax.grad` differentiates them and jit turns them into arrays."""
     if isinstance(leaf, Param | float | complex) or _hitype.type_of(leaf) is not None:
         return True
@@ -133,7 +68,7 @@ def _refuse_stray_rules(node: Any) -> None:
 
 
 def open_node(node: Any) -> Any:
-    box = _box_for(node)
+    box = box_for(node)
     return node if box is None else box.open(node)
 
 
@@ -145,15 +80,15 @@ class Site:
     is_setting: bool = False  # a Python number that is not a parameter
 
     @classmethod
-    def of(cls, path: str, node: Any, inside_equinox: bool) -> Site:
+    def of(cls, path: str, node: Any, in_equinox: bool) -> Site:
         with _paths.at(path):
             _sharing.refuse_opaque(node)
             _refuse_stray_rules(node)
-            return cls(path, node, open_node(node), inside_equinox and type(node) in (float, complex))
+            return cls(path, node, open_node(node), in_equinox and type(node) in (float, complex))
 
     @property
     def is_parameter(self) -> bool:
-        return is_parameter(self.leaf) and not self.is_setting
+        return is_differentiable(self.leaf) and not self.is_setting
 
     @property
     def param(self) -> Param:
@@ -168,13 +103,13 @@ class Site:
         return id(self.node) if is_site(self.node) else id(self)
 
     def close(self, leaf: Any) -> Any:
-        box = _box_for(self.node)
+        box = box_for(self.node)
         return leaf if box is None else box.close(self.node, leaf)
 
     def copy(self) -> Any:
         """The node, to go into a new tree unchanged. A ref Param stays the object that it is."""
         if not self.is_parameter:
-            box = _box_for(self.node)
+            box = box_for(self.node)
             return self.node if box is None else box.copy(self.node)
         is_value = isinstance(self.leaf, Param) and not self.leaf._storage.in_place
         return self.close(self.leaf.copy() if is_value else self.leaf)
@@ -184,8 +119,8 @@ class Sites:
     def __init__(self, tree: Tree) -> None:
         load_backends()
         self.treedef = jax.tree.structure(tree, is_leaf=is_site)
-        found = zip(_with_keys(tree), _inside_equinox(tree), strict=True)
-        self.all = [Site.of(_paths.path_of(keys), node, inside_equinox) for (keys, node), inside_equinox in found]
+        found = zip(_with_keys(tree), inside_equinox(tree), strict=True)
+        self.all = [Site.of(_paths.path_of(keys), node, flag) for (keys, node), flag in found]
         self.parameters = [site for site in self.all if site.is_parameter]
         self._sharing = _sharing.of(tree, is_site)
 
@@ -238,3 +173,21 @@ class Sites:
             if site.identity not in new:
                 new[site.identity] = site.copy()
         return self.unflatten([new[site.identity] for site in self.all])
+
+
+def by_path(arrays: Tree, sites: Sites, name: str, *, parameters_only: bool = True) -> dict[str, Any]:
+    """`arrays` as `{path: array}`. They may also come as a tree that is nested like that of `sites`."""
+    paths = {site.path: site.is_parameter or not parameters_only for site in sites.all}
+    found = {}
+    if "" in paths and not isinstance(arrays, Mapping):  # the tree is one parameter
+        arrays = {"": arrays}
+    if isinstance(arrays, Mapping):  # nested lists at a parameter's path are one array
+        found = {str(key): x for key, x in arrays.items() if isinstance(x, list | tuple) and paths.get(str(key))}
+        arrays = {key: x for key, x in arrays.items() if str(key) not in found}
+    for site in Sites(arrays).all:
+        if site.path not in paths:
+            near = _paths.nearest(site.path, [path for path, wanted in paths.items() if wanted])
+            raise ValueError(f"the {name} have the path {site.path!r}, which is not in the tree. {near}")
+        if paths[site.path]:  # integers and the like are left alone
+            found[site.path] = site.leaf
+    return found

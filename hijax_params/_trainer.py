@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from . import _paths
-from ._closure import Closure
-from ._optimizer import OptimizerState, optimizer
-from ._optimizer.own_clocks import with_own_clocks
-from ._optimizer.wrapper import Optimizer, as_transformation
+from ._closure import Closure, split_aux
+from ._frameworks import is_site
+from ._optimizer import OptimizerState, fixed_layout
 from ._param import Param, from_leaves
 from ._sharding import beside
-from ._sites import Site, Sites, Tree, is_site
+from ._sites import Site, Sites, Tree
 from ._storage.ref import is_superseded
 
 
@@ -34,13 +33,11 @@ class Trainer:
     """
 
     def __init__(self, tx: optax.GradientTransformation, params: Tree) -> None:
-        if isinstance(tx, Optimizer):
-            raise TypeError("Trainer applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
+        self._tx = fixed_layout.FixedLayout(tx, "Trainer")
         self.params = params
         self._sites = Sites(params)
         self._own = self._sites.distinct()
         _check(self._sites)
-        self._tx = optimizer(with_own_clocks(as_transformation(tx)))
         snapshot = self._snapshot({})
         raws, state = [param.raw for param in snapshot], self._tx.init(self._tree(snapshot))
         self._state = jax.tree.map(lambda x: jax.new_ref(beside(jnp.asarray(x), raws)), state)
@@ -74,9 +71,7 @@ class Trainer:
         aux_static: list[Any] = []
 
         def traced() -> tuple[Any, list[Any]]:
-            result = loss(*args) if has_aux else (loss(*args), None)
-            if not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError("with has_aux=True the loss must return a pair (loss, aux).")
+            result = split_aux(loss(*args), has_aux)
             # A Ref cannot leave a trace, and strings and the like need not enter one.
             leaves, treedef = jax.tree.flatten(jax.tree.map(_by_value, result[1], is_leaf=is_site))
             aux_static[:] = treedef, [None if hasattr(leaf, "dtype") else leaf for leaf in leaves]
@@ -97,16 +92,12 @@ class Trainer:
 
         # The loss may have assigned to a value or a flag. The step starts from there.
         snapshot = self._snapshot({id(closure.captured[position]): x for position, x in writes.items()})
-        params, grad = self._tree(snapshot), self._tree(grads)
-        updates, state = self._tx.update(
-            grad,
-            self.state,
-            params,
-            resting=jnp.stack([~jnp.any(param.mask) for param in snapshot]),
-            value=value,
-            grad=grad,
-            value_fn=lambda params: run([site.leaf.raw for site in Sites(params).parameters])[0],
-        )
+        params = self._tree(snapshot)
+
+        def value_fn(params: Tree) -> Any:
+            return run([site.leaf.raw for site in Sites(params).parameters])[0]
+
+        updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
         closure.commit(writes)
         for site, new in zip(self._own, Sites(optax.apply_updates(params, updates)).parameters, strict=True):
             site.leaf.raw = new.leaf.raw
@@ -129,9 +120,9 @@ class Trainer:
             )
 
     def _snapshot(self, assigned: dict[int, Any]) -> list[Param]:
-        """The params with array storage, and with the flag and the mask together as a dynamic mask."""
+        """The params as they will be once the Refs in `assigned`, by id, have their new contents."""
         now = (from_leaves(s.leaf._rules, [assigned.get(id(x), x) for x in s.leaf._leaves]) for s in self._own)
-        return [Param(param.raw, mask=param.trainable, dynamic_mask=True) for param in now]
+        return list(map(fixed_layout.snapshot, now))
 
     def _tree(self, leaves: list[Any]) -> Tree:
         """The user's structure, with None at each further place of a shared Param."""
@@ -140,7 +131,7 @@ class Trainer:
 
 
 def _by_value(node: Any) -> Any:
-    return node.replace(storage="array") if isinstance(node, Param) and node._storage.in_place else node
+    return node._by_value() if isinstance(node, Param) else node
 
 
 def _check(sites: Sites) -> None:

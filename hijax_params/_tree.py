@@ -10,10 +10,11 @@ from typing import Any
 import jax
 
 from . import _paths, _sharing
+from ._frameworks import is_site, load_backends
 from ._options import check_option_names
 from ._param import Param
 from ._rules import as_flag
-from ._sites import Site, Sites, Tree, Where, is_site, load_backends
+from ._sites import Site, Sites, Tree, Where
 
 
 def wrap(tree: Tree, where: Where = None, **options: Any) -> Tree:

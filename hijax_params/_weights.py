@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import _paths
 from ._arraylike import read
-from ._options import check_option_names
+from ._options import check_option_names, to_raw
 from ._param import Param
-from ._sites import Site, Sites, Tree
+from ._sites import Site, Sites, Tree, by_path
 from ._tree import wrap
 
 
@@ -47,23 +46,33 @@ def load_weights(tree: Tree, weights: Tree) -> Tree:
     """Return `tree` with the values of `weights`, and with its own rules, dtypes and shardings.
 
     `weights` may cover a part of `tree`, nested or as `{path: array}`. Held entries are loaded too, so a pruned
-    entry is then held at its new value.
+    entry is then held at its new value. A ref Param is filled in place.
 
     >>> load_weights({"w": hp.Param(0.0, frozen=True), "b": 0.0}, {"w": 2.0})
     {'b': 0.0, 'w': Param(2., dtype=float32, frozen=True)}
     """
     sites = Sites(tree)
-    given = {site.path: site.leaf for site in Sites(weights).all}
-    paths = [site.path for site in sites.all]
-    for path in sorted(given.keys() - set(paths)):
-        raise ValueError(f"the weights have {path!r}, which the model has not. {_paths.nearest(path, paths)}")
+    given, writes = by_path(weights, sites, "weights", parameters_only=False), []
 
     def loaded(site: Site) -> Any:
-        value = jnp.asarray(read(given[site.path]), getattr(site.leaf, "dtype", None))
+        value = jnp.asarray(read(given[site.path]))
         check_fits(site.leaf, value)
+        value = (
+            site.param._conform(value, None)
+            if site.is_parameter
+            else value.astype(getattr(site.leaf, "dtype", value.dtype))
+        )
         sharding = getattr(site.leaf, "sharding", None)
         if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
             value = jax.device_put(value, sharding)
-        return site.leaf.replace(value=value) if isinstance(site.leaf, Param) else value
+        if not isinstance(site.leaf, Param):
+            return value
+        if site.leaf._storage.in_place:
+            writes.append((site.leaf, to_raw(value, site.leaf.constraint)))
+            return site.leaf
+        return site.leaf.replace(value=value)
 
-    return sites.map(loaded, [site for site in sites.all if site.path in given])
+    tree = sites.map(loaded, [site for site in sites.all if site.path in given])
+    for param, raw in writes:  # only now, so that a bad weight changes nothing
+        param.raw = raw
+    return tree

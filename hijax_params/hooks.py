@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from ._builtin import Builtin, as_number
+from ._dtypes import at_least_32_bits
 
 __all__ = ["Hook", "clip", "clip_norm", "scale"]
 
@@ -43,7 +44,7 @@ class _ClipNorm(Builtin, name="clip_norm"):
             raise ValueError(f"clip_norm needs a positive, finite max_norm, but got {self.max_norm}.")
 
     def __call__(self, cotangent: jax.Array) -> jax.Array:
-        wide = cotangent.astype(jnp.result_type(float) if cotangent.dtype.itemsize < 4 else cotangent.dtype)
+        wide = at_least_32_bits(cotangent)
         # Exploding gradients are what this hook is for, so their squares must not overflow.
         unit = jax.lax.stop_gradient(jnp.max(jnp.abs(wide), initial=self.max_norm))
         scaled, limit = wide / unit, self.max_norm / unit

@@ -13,10 +13,10 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 # A module may import from its own layer and from those before it. Modules not named here are in `FEATURES`.
 LAYERS = [
-    {"_compat", "_extras", "_paths"},
+    {"_compat", "_dtypes", "_extras", "_paths"},
     {"_builtin", "_hold", "_masks", "_rules", "_sharding", "_slicing", "constraints", "hooks"},
     {"_arraylike", "_hiprim", "_hitype", "_hooked", "_options", "_param", "_repr", "_storage"},
-    {"_ravel", "_sharing", "_sites", "_summary", "_tree"},
+    {"_frameworks", "_ravel", "_sharing", "_sites", "_summary", "_tree"},
     FEATURES := set(),
     {"__init__", "haiku", "linen", "nnx", "testing"},
 ]
@@ -38,7 +38,7 @@ def test_imports_point_one_way():
 
 
 def test_one_file_knows_jax_internals_and_versions():
-    private = re.compile(r"jax\._src|jax(lib)?\.(__version|version)")
+    private = re.compile(r"jax\._src|jax(lib)?\.(__version|version)|primitive\.name (==|in)|\)\.mat\b")
     assert [source.name for source in SOURCES if private.search(source.read_text("utf-8"))] == ["_compat.py"]
 
 

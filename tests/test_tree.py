@@ -152,7 +152,7 @@ def test_ravel_of_nothing():
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
 def test_summary_counts(kind):
-    params = {"a": make([[0.0, 0.0, 1.0], [0.0, 2.0, 0.0]], kind, mask=[T, F, F]), "b": make(1.0, kind, frozen=True)}
+    params = {"a": make([[0.0, 0.0, 1.0], [0.0, 2.0, 0.0]], kind, mask=[T, F, F]), "b": make(0.0, kind, frozen=True)}
     counts = hp.summary({**params, "c": jnp.zeros(2), "step": 1})
     assert (counts.total, counts.trainable, counts.held, counts.pruned) == (9, 4, 5, 2)
 

@@ -13,9 +13,10 @@ import numpy as np
 import optax
 
 from .. import _builtin, _compat, _paths
+from .._frameworks import load_backends
 from .._optimizer import OptimizerState, Seat
 from .._param import Param
-from .._sites import Tree, load_backends
+from .._sites import Tree
 from . import container, manifest, walk
 from .manifest import Node
 from .tensors import DTYPES, Tensor
@@ -171,7 +172,7 @@ class _Describer:
 
 
 def _numbers(param: Param, constraint: Any) -> Any:
-    needs_work = constraint is not None or param._storage.trains_whole_leaf
+    needs_work = constraint is not None or param._storage.packs_trainable
     return _computed(param, constraint) if needs_work else param.raw
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from .. import _compat
+from .._frameworks import load_backends
 from .._param import Param
-from .._sites import Tree, load_backends
+from .._sites import Tree
 from . import walk
 from .manifest import Node, join
 from .restore import Keys, places, restore

@@ -32,7 +32,7 @@ class Mismatch(Exception):
     """What is wrong at one path."""
 
 
-class Leaves:
+class LeafPlanner:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
         self.assignments: list[Callable[[], None]] = []  # to the Refs of `like`, made once everything has been read

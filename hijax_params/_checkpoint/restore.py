@@ -14,13 +14,14 @@ from typing import Any
 import optax
 
 from .. import _paths
+from .._frameworks import load_backends
 from .._masks import StaticMask
 from .._optimizer import Layout, OptimizerState, Seat
 from .._rules import Rules
-from .._sites import Tree, load_backends
+from .._sites import Tree
 from .._storage import storage_for
 from . import manifest, walk
-from .leaves import NO_LIKE, Build, Leaves, Mismatch
+from .leaves import NO_LIKE, Build, LeafPlanner, Mismatch
 from .manifest import Node, join
 from .tensors import Tensor
 
@@ -33,7 +34,7 @@ _EMPTY = {"none": None, "absent": optax.MaskedNode()}
 
 def restore(tree: Node, tensors: Mapping[str, Tensor], like: Tree, problems: tuple[str, ...] = ()) -> Tree:
     load_backends()
-    planner = _Planner(Leaves(tensors), list(problems))
+    planner = _Planner(LeafPlanner(tensors), list(problems))
     build = planner.plan(tree, NO_LIKE if like is None else like, ())
     if planner.problems:
         lines = [f"\n  {problem}" for problem in planner.problems[:_SHOWN]]
@@ -62,7 +63,7 @@ class _Relaid:
 
 @dataclasses.dataclass
 class _Planner:
-    leaves: Leaves
+    leaves: LeafPlanner
     problems: list[str]
     relaid: _Relaid | None = None
     shared: dict[Hashable, Build] = dataclasses.field(default_factory=dict)

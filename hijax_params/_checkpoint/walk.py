@@ -14,8 +14,9 @@ import jax
 import numpy as np
 
 from .. import _compat, _paths, _sharing
+from .._frameworks import is_site, is_wrapper
 from .._param import Param
-from .._sites import Site, is_site, is_wrapper, open_node
+from .._sites import Site, open_node
 from . import manifest
 
 NUMBERS = (bool, int, float, complex)

@@ -1,4 +1,4 @@
-"""Promise 2: under `optimizer`, a held entry never moves and has no influence."""
+"""Under `optimizer`, a held entry never moves and has no influence."""
 
 from .state import Layout, OptimizerState, Seat
 from .wrapper import Optimizer, optimizer

@@ -15,11 +15,12 @@ import numpy as np
 import optax
 
 from .. import _paths
+from .._frameworks import is_site
 from .._hold import select
 from .._masks import broadcasts
 from .._param import Param, from_leaves
 from .._rules import Rules
-from .._sites import Site, Sites, Tree, is_site, open_node
+from .._sites import Site, Sites, Tree, open_node
 from .._storage import storage_for
 
 # Not None, which some of optax takes for a leaf. Not `optax.MaskedNode`, which costs each jitted step a Python call.
@@ -167,7 +168,7 @@ def _trained(param: Param) -> tuple[Any, Any]:
     if rules.frozen:
         return None, None
     trainable = storage.trainable(leaves, rules)
-    return storage.trained(leaves, rules), None if storage.trains_whole_leaf else trainable
+    return storage.trained(leaves, rules), None if storage.packs_trainable else trainable
 
 
 def _refuse_shared(sites: Sites) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from .._rules import Rules
+from .._rules import CALLER_DEPENDENT, Rules
 from .array import ArrayStorage, Leaves
 from .compact import CompactStorage
 from .dynamic import DynamicMaskStorage
 from .hijax import HijaxStorage
 from .ref import RefStorage
 
-__all__ = ["NAMES", "ArrayStorage", "Leaves", "storage_for"]
+__all__ = ["NAMES", "ArrayStorage", "Leaves", "storage_for", "takes_dynamic_masks"]
 
 _REF = RefStorage()
 
@@ -23,6 +23,7 @@ _STORAGES: dict[tuple[str, bool], ArrayStorage] = {
     ("compact", False): CompactStorage(),
 }
 NAMES = tuple(dict.fromkeys(name for name, _ in _STORAGES))
+CALLER_DEPENDENT.update(name for (name, _), s in _STORAGES.items() if type(s).flatten is not ArrayStorage.flatten)
 
 
 def takes_dynamic_masks(name: str) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _compat
-from .._hold import hold
+from .._hold import hold, is_guarded
 from .._masks import StaticMask
 from .._rules import Rules
 
@@ -20,7 +20,7 @@ Present = Callable[[Any], Any]  # from raw numbers to what the model sees
 
 class ArrayStorage:
     keys: tuple[str, ...] = ("value",)  # the names of the leaves in key paths
-    trains_whole_leaf = False  # whether the mask has no more to say about the array of `trained`
+    packs_trainable = False  # whether the trainable entries are a leaf of their own, which needs a static mask
     in_place = False  # whether assignments go to a Ref, and not to the Param object
 
     # Making and changing. These return leaves that `guard` has yet to see.
@@ -88,7 +88,7 @@ class ArrayStorage:
 
     def raw(self, leaves: Leaves, rules: Rules) -> Any:
         # A differentiation tracer was guarded on its way in. Any other may be differentiated later.
-        return leaves[0] if _compat.is_guarded(leaves[0]) else self._held(leaves[0], leaves, rules)
+        return leaves[0] if is_guarded(leaves[0]) else self._held(leaves[0], leaves, rules)
 
     def take(self, leaves: Leaves, rules: Rules, index: Any, present: Present) -> Any | None:
         """`value[index]`, if this storage has a cheaper way to it than the whole value."""

@@ -108,7 +108,7 @@ def _layout(rules: Rules) -> _Layout:
 
 class CompactStorage(ArrayStorage):
     keys = ("trainable", "held")
-    trains_whole_leaf = True
+    packs_trainable = True
 
     def pack(self, raw: Any, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
         if mask is None:

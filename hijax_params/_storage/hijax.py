@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _compat
 from .._hitype import box, type_of, unbox
-from .._hold import hold
+from .._hold import hold, is_recording
 from .._rules import NOTHING, Rules
 from .._slicing import line_up
 from .array import ArrayStorage, Leaves
@@ -43,7 +43,7 @@ class HijaxStorage(ArrayStorage):
     def flatten(self, leaves: Leaves) -> Leaves:
         if _compat.tree_caller() == "arrays_only":
             return (unbox(leaves[0]),)
-        if _compat.is_recording() and isinstance(leaves, _Boxed) and (ruled := type_of(leaves[0])) is not None:
+        if is_recording() and isinstance(leaves, _Boxed) and (ruled := type_of(leaves[0])) is not None:
             # So that a traced closure captures the array only, however it reads the Param.
             return (box(leaves.array, ruled.rules),)
         return leaves

@@ -10,7 +10,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .. import _custom_gradient, _fixed_point
+from .. import _implicit
 from .._hold import hold
 from .._param import Param
 from .._sites import Tree
@@ -31,7 +31,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     >>> print(jax.grad(model.apply)(model.init(0, x), None, x)["linear"]["w"])
     [[-3.]]
     """
-    with_rule = _custom_gradient.custom_gradient(functools.partial(rehearse, fn) if callable(fn) else fn, rule)
+    with_rule = _implicit.custom_gradient(functools.partial(rehearse, fn) if callable(fn) else fn, rule)
 
     def call(*args: Any) -> Any:
         prepare(fn, *args)
@@ -69,7 +69,7 @@ def fixed_point(fn: Callable[[Tree], Any], z0: Tree, **options: Any) -> Any:
     z0 = jax.tree.map(jnp.asarray, unwrap(z0))
     prepare(fn, z0)
     lenient = return_info or hk.running_init()
-    found = _fixed_point.fixed_point(functools.partial(rehearse, fn), z0, return_info=lenient, **options)
+    found = _implicit.fixed_point(functools.partial(rehearse, fn), z0, return_info=lenient, **options)
     result = found[0] if lenient else found
     fn(result[0] if options.get("has_aux") else result)
     return found if return_info else result

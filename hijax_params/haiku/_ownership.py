@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from .. import _paths
 from .._optimizer import OptimizerState
-from .._optimizer.wrapper import Optimizer
+from .._optimizer.fixed_layout import FixedLayout, snapshot
 from .._param import Param
 from .._sites import Sites, Tree, Where
 from . import _rehearsal
@@ -41,15 +41,14 @@ def leaves_by_path(params: Tree) -> dict[str, Any]:
 
 def for_optimizer(leaf: Any, raw: Any = None) -> Param:
     """With the flag and the mask as data, freezing leaves the structure of the state alone, as `hk.scan` needs."""
-    param = leaf if isinstance(leaf, Param) else Param(leaf)
-    return Param(param.raw if raw is None else raw, mask=param.trainable, dynamic_mask=True)
+    return snapshot(leaf if isinstance(leaf, Param) else Param(leaf), raw)
 
 
 @dataclasses.dataclass
 class _Claim:
     module: str
     name: str
-    tx: Optimizer
+    tx: FixedLayout
     where: Where
     read: set[str] = dataclasses.field(default_factory=set)
     unreachable: dict[str, str] = dataclasses.field(default_factory=dict)  # by path: why it cannot be trained
@@ -81,7 +80,7 @@ class Survey:
             value = self._served[context.full_name, next(self._count)] = jnp.copy(value)
         return next_getter(value)
 
-    def watch(self, name: str, tx: Optimizer, where: Where, loss: Callable[[], Any]) -> Any:
+    def watch(self, name: str, tx: FixedLayout, where: Where, loss: Callable[[], Any]) -> Any:
         """Call `loss`, and note which parameters it reads."""
         module = hk.current_name()
         claim = self._claims.setdefault((module, name), _Claim(module, name, tx, where))

@@ -18,7 +18,7 @@ import haiku as hk
 import jax
 
 from .._closure import Closure
-from .._lifted import Lifted
+from .._implicit import Lifted
 
 _NUMBER = re.compile(r"_(0|[1-9]\d*)$")
 

@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import haiku as hk
 
 from .._sites import Tree
 from .._tree import unwrap
-
-Getter = Callable[[Callable[[Any], Any], Any, hk.GetterContext], Any]
 
 
 class Run:

@@ -12,12 +12,10 @@ from typing import Any, cast
 
 import haiku as hk
 import jax
-import jax.numpy as jnp
 import optax
 
-from .._optimizer import optimizer
-from .._optimizer.own_clocks import with_own_clocks
-from .._optimizer.wrapper import Optimizer, as_transformation
+from .._closure import split_aux
+from .._optimizer.fixed_layout import FixedLayout
 from .._param import Param
 from .._sites import Sites, Tree, Where
 from ._ownership import Survey, TrainingState, for_optimizer, leaves_by_path, nested
@@ -66,15 +64,10 @@ def train(
             "train keeps its optimizer and the new parameters in Haiku's state. Transform the function with "
             "hijax_params.haiku.transform_with_state or multi_transform_with_state."
         )
-    if isinstance(tx, Optimizer):
-        raise TypeError("train applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
-    wrapped = optimizer(with_own_clocks(as_transformation(tx)))
+    wrapped = FixedLayout(tx, "train")
 
     def loss_and_aux() -> tuple[Any, Any]:
-        result = loss(*args) if has_aux else (loss(*args), None)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError("with has_aux=True the loss must return a pair (loss, aux).")
-        return result[0], result[1]
+        return split_aux(loss(*args), has_aux)
 
     if isinstance(run.training, Survey):
         result = run.training.watch(name, wrapped, where, loss_and_aux)
@@ -168,7 +161,7 @@ class Slots:
             value = leaf.value if isinstance(leaf, Param) else leaf
         return next_getter(value)
 
-    def step(self, name: str, tx: Optimizer, loss: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+    def step(self, name: str, tx: FixedLayout, loss: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
         if (hk.current_name(), name) not in self._calls:
             raise ValueError(
                 f"the state has no optimizer at {f'{hk.current_name()}/{name}'!r}. The function given to init must "
@@ -188,9 +181,7 @@ class Slots:
         differentiated = jax.value_and_grad(lambda raws: rehearse(with_raws, raws), has_aux=True)
         (value, aux), grads = differentiated({path: _read(path) for path in owns})
         params = nested({path: for_optimizer(self._given[path], _read(path)) for path in owns})
-        resting = jnp.stack([~jnp.any(param.mask) for param in leaves_by_path(params).values()])
-        grad = nested(grads)
-        updates, state = tx.update(grad, state, params, resting=resting, value=value, grad=grad, value_fn=value_fn)
+        updates, state = tx.update(nested(grads), state, params, value, value_fn)
 
         # The real call comes last, so that a line search meets the state and the keys that the gradient met.
         loss()

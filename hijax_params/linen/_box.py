@@ -17,8 +17,9 @@ import yaml
 from flax import struct
 from flax.core import meta
 
-from .. import _sites, _weights
+from .. import _weights
 from .._arraylike import read
+from .._frameworks import register_wrapper
 from .._param import Param, from_raw
 from .._rules import Rules, describe
 
@@ -124,6 +125,6 @@ meta.AxisMetadata.register(Param)
 
 for _name in ("add_axis", "remove_axis"):
     setattr(meta.Partitioned, _name, _passing_on(getattr(meta.Partitioned, _name)))
-_sites.register_wrapper(meta.Partitioned)
+register_wrapper(meta.Partitioned)
 
 yaml.SafeDumper.add_representer(Param, _table_cell)

@@ -8,20 +8,21 @@ import jax
 from flax import nnx
 from flax.nnx.variablelib import HijaxVariable
 
+from .._frameworks import BoxHandler, register_box
 from .._sharing import register_module
-from .._sites import Box, is_parameter, register_box
+from .._sites import is_differentiable
 from ._variable import Param, around, contents, refuse_stateful
 
 
-class _VariableBox(Box):
+class _VariableBox(BoxHandler):
     def open(self, node: Any) -> Any:
         if not isinstance(node, nnx.Param):
             return node
         refuse_stateful(node.get_metadata())
         leaf = contents(node)
-        if is_parameter(leaf):
+        if is_differentiable(leaf):
             return leaf
-        if any(map(is_parameter, jax.tree.leaves(leaf))):
+        if any(map(is_differentiable, jax.tree.leaves(leaf))):
             raise TypeError(
                 f"this nnx.Param holds a {type(leaf).__name__} of arrays, but rules belong to one array. "
                 "Give each array an nnx.Param of its own."

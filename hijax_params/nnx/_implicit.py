@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from .. import _custom_gradient, _fixed_point
+from .. import _implicit
 from .._sites import Tree
 
 
@@ -61,7 +61,7 @@ def fixed_point(fn: Callable[[Any, Tree], Any], module: Any, z0: Tree, **options
     True 1
     """
     body = _OnScratch(fn, module)
-    z = result = _fixed_point.fixed_point(body, z0, **options)
+    z = result = _implicit.fixed_point(body, z0, **options)
     for name in ("return_info", "has_aux"):
         z = z[0] if options.get(name) else z
     body.advance(z)
@@ -86,7 +86,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     @functools.wraps(fn, updated=())
     def call(module: Any, *args: Any) -> Any:
         body = _OnScratch(fn, module)
-        output = _custom_gradient.custom_gradient(body, rule)(*args)
+        output = _implicit.custom_gradient(body, rule)(*args)
         body.advance(*args)
         return output
 

@@ -70,7 +70,7 @@ class Param(nnx.Param):
         super().__init__(value, **options_and_metadata)
         refuse_stateful(self._var_metadata)
         value, options = _SLOT.__get__(self), _pop_options(self._var_metadata)
-        self._hold(value.replace(**options) if isinstance(value, core.Param) else core.Param(value, **options))
+        self._store(value.replace(**options) if isinstance(value, core.Param) else core.Param(value, **options))
 
     @classmethod
     def _new(cls, value: Any, metadata: dict[str, Any]) -> Any:
@@ -85,14 +85,14 @@ class Param(nnx.Param):
     def from_metadata(cls, value: Any, attributes: dict[str, Any]) -> Any:
         variable = cls._new(value, dict(attributes))
         if isinstance(value, Tracer):  # a plain array, which no rule may have met on its way into this trace
-            variable._hold(variable._core.copy())
+            variable._store(variable._core.copy())
         return variable
 
     @property
     def _core(self) -> core.Param:
         return _SLOT.__get__(self)
 
-    def _hold(self, param: core.Param) -> None:
+    def _store(self, param: core.Param) -> None:
         if _loading.removes_a_rule(self._var_metadata.get(_RULES, param._rules), param._rules):
             object.__setattr__(self, "_var_metadata", _Released(self._var_metadata))
         _SLOT.__set__(self, param)
@@ -106,9 +106,9 @@ class Param(nnx.Param):
     @_raw_value.setter
     def _raw_value(self, value: Any) -> None:
         if isinstance(value, core.Param):
-            self._hold(value)
+            self._store(value)
         elif isinstance(_held_by(self), core.Param):
-            self._hold(_loading.with_value(self._core, value))
+            self._store(_loading.with_value(self._core, value))
         else:  # Flax's constructor, which has yet to shard it
             _SLOT.__set__(self, value)
 
@@ -120,7 +120,7 @@ class Param(nnx.Param):
         self._check_can_update()
         param = _loading.writable(self._core)
         assign(param)
-        self._hold(param)
+        self._store(param)
 
     # Reading and assigning
 
@@ -171,7 +171,7 @@ class Param(nnx.Param):
             value = hooked.get_raw_value()
         if isinstance(index, Missing):
             self._check_can_update()
-            self._hold(_loading.with_value(self._core, value))
+            self._store(_loading.with_value(self._core, value))
         elif index is ...:
             self._change(lambda param: setattr(param, "value", value))
         else:
@@ -195,18 +195,18 @@ class Param(nnx.Param):
         elif _callers.is_update() and not isinstance(variable_state._var_metadata, _Released):
             new = _loading.with_rules_added(self._core, new)
         self._var_metadata = variable_state.get_metadata() | {"hijax": False, "ref": False}
-        self._hold(new)
+        self._store(new)
 
     def copy_from(self, other: Any) -> None:
         super().copy_from(other)
-        self._hold(other._core)
+        self._store(other._core)
 
     def get_metadata(self, *args: Any, **kwargs: Any) -> Any:
         # `nnx.update(stock_model, state)` copies our metadata into a variable that would ignore the rules in it.
         receiver = _callers.receiver()
         if isinstance(receiver, nnx.Param):
             object.__setattr__(receiver, "__class__", ruled_type(type(receiver)))
-            receiver._hold(self._core)
+            receiver._store(self._core)
         return super().get_metadata(*args, **kwargs)
 
     def set_metadata(self, *args: Any, **kwargs: Any) -> None:
@@ -217,7 +217,7 @@ class Param(nnx.Param):
             options = _pop_options(self._var_metadata)
         finally:
             self._var_metadata.update(namesakes)
-        self._hold(self._core.replace(**options) if options else self._core)
+        self._store(self._core.replace(**options) if options else self._core)
 
     def copy(self, value: Any = MISSING, *, _copy_ref: bool = True, **updates: Any) -> Any:
         """A new variable, with another `value` or `raw`, other options or other metadata, and the rest as here."""

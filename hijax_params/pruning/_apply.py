@@ -14,9 +14,9 @@ from .._compat import Tracer
 from .._masks import as_booleans
 from .._options import to_raw
 from .._param import Param, from_leaves
-from .._sites import Site, Sites, Tree
+from .._sites import Site, Sites, Tree, by_path
 from .._storage import takes_dynamic_masks
-from ._entries import Entries, array_for, by_path, mask_of, raw_zero
+from ._entries import Entries, array_for, mask_of, raw_zero
 from ._select import Masks
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._sites import Site, Tree, Where
-from ._entries import array_for, by_path
+from .._dtypes import at_least_32_bits
+from .._sites import Site, Tree, Where, by_path
+from ._entries import array_for
 from ._gradients import at_paths, of_values
 from ._patterns import Pattern
 from ._select import Masks, Selection, Sparsity
@@ -140,5 +141,4 @@ def grasp(
 
 def _along(value: jax.Array, slope: jax.Array) -> jax.Array:
     """The derivative with respect to a real factor on each entry. A half-precision product could underflow."""
-    wide = value.dtype if value.dtype.itemsize >= 4 else jnp.float32
-    return jnp.real(value.astype(wide) * slope.astype(wide))
+    return jnp.real(at_least_32_bits(value) * at_least_32_bits(slope))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from .. import _paths, _slicing
 from .._param import Param
-from .._sites import Site, Sites, Tree, Where
+from .._sites import Site, Sites, Where
 
 
 def mask_of(param: Param) -> Any | None:
@@ -69,24 +68,6 @@ def raw_zero(param: Param) -> Any:
         f"the constraint {param.constraint!r} cannot give exactly zero, so this parameter cannot be pruned. "
         "Leave it out with where=."
     )
-
-
-def by_path(arrays: Tree, sites: Sites, name: str) -> dict[str, Any]:
-    """`arrays` as `{path: array}`. They may also come as a tree that is nested like that of `sites`."""
-    paths = {site.path: site.is_parameter for site in sites.all}
-    found = {}
-    if "" in paths and not isinstance(arrays, Mapping):  # the tree is one parameter
-        arrays = {"": arrays}
-    if isinstance(arrays, Mapping):  # nested lists at a parameter's path are one array
-        found = {str(key): x for key, x in arrays.items() if isinstance(x, list | tuple) and paths.get(str(key))}
-        arrays = {key: x for key, x in arrays.items() if str(key) not in found}
-    for site in Sites(arrays).all:
-        if site.path not in paths:
-            near = _paths.nearest(site.path, [site.path for site in sites.parameters])
-            raise ValueError(f"the {name} have the path {site.path!r}, which is not in the tree. {near}")
-        if paths[site.path]:  # integers and the like are left alone
-            found[site.path] = site.leaf
-    return found
 
 
 def array_for(site: Site, arrays: dict[str, Any], name: str) -> jax.Array:

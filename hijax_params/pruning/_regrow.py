@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from .. import _paths
-from .._sites import Site, Sites, Tree, Where
+from .._sites import Site, Sites, Tree, Where, by_path
 from ._apply import changed
 from ._counts import checked_fraction, share
-from ._entries import Entries, array_for, by_path, prunable, raw_zero
+from ._entries import Entries, array_for, prunable, raw_zero
 from ._ranking import check_countable, count, lowest, ranks_of
 from ._select import widened, without_nan
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _paths
+from .._dtypes import at_least_32_bits
 from .._sites import Site, Sites, Tree, Where
 from ._checks import require
 from ._counts import checked_fraction, parts, share
@@ -100,7 +101,7 @@ def _all_numbers(scores: Any, entries: Entries) -> jax.Array:
 def widened(scores: list[Any]) -> list[jax.Array]:
     """The scores in one dtype of at least 32 bits, which keeps their order."""
     with jax.numpy_dtype_promotion("standard"):
-        arrays = [x.astype(jnp.float32) if x.dtype.itemsize < 4 else x for x in scores]
+        arrays = list(map(at_least_32_bits, scores))
         return [x.astype(jnp.result_type(*arrays)) for x in arrays]
 
 

@@ -42,8 +42,6 @@ def assert_held_derivatives_zero(
     own = sites.distinct()
     held = _held_entries(own)
     arrays = [site.param.value if unwrapped else site.param.raw for site in own]
-    # A Ref cannot be differentiated, so it gives way to an array.
-    templates = {s: s.param.replace(storage="array") if s.param._storage.in_place else s.param for s in own}
     rng = np.random.default_rng(seed)
 
     def of_arrays(arrays: list[Any]) -> Any:
@@ -52,7 +50,7 @@ def assert_held_derivatives_zero(
         def leaf(site: Site) -> Any:
             if unwrapped or not isinstance(site.leaf, Param):
                 return given[site]
-            return templates[site].replace(raw=given[site])
+            return site.leaf._by_value().replace(raw=given[site])
 
         return loss(sites.map(leaf, own), *args)
 

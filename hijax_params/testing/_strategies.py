@@ -64,7 +64,7 @@ def params(
     numbers = st_numpy.arrays(np.float64, shape, elements=elements)
     value = draw(numbers) + 1j * draw(numbers) if dtype.kind == "c" else draw(numbers)
     storage = draw(st.sampled_from(storages))
-    needs_mask = _storage.storage_for(Rules.of(storage)).trains_whole_leaf
+    needs_mask = _storage.storage_for(Rules.of(storage)).packs_trainable
     return Param(
         np.asarray(value).astype(dtype),
         frozen=draw(st.booleans()),

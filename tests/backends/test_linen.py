@@ -196,8 +196,17 @@ def test_load_weights_takes_a_part_and_keeps_dtype_and_sharding():
     loaded = hpl.load_weights(target, {"a/w": np.array([1.0, 2.0])})
     assert (loaded["a"]["w"].dtype, loaded["a"]["w"].sharding) == (jnp.bfloat16, sharding)
     equal(jax.tree.leaves(loaded), [[1, 2], [1, 1]])
-    with pytest.raises(ValueError, match=r"'a/v', which the model has not. The nearest paths are 'a/w'"):
+    with pytest.raises(ValueError, match=r"'a/v', which is not in the tree. The nearest paths are 'a/w'"):
         hpl.load_weights(target, {"a": {"v": X}})
+
+
+def test_load_weights_fills_a_ref_param_in_place_or_not_at_all():
+    target = hp.wrap({"a": jnp.zeros(2), "b": jnp.zeros(2)}, storage="ref")
+    with pytest.raises(TypeError, match="at 'b'.*complex"):
+        hpl.load_weights(target, {"a": [1.0, 2.0], "b": [1j, 2j]})
+    equal(target["a"].value, [0, 0])
+    assert hpl.load_weights(target, {"a": [1.0, 2.0]})["a"] is target["a"]
+    equal(target["a"].value, [1, 2])
 
 
 def test_a_param_in_a_module_attribute_runs_its_hook_once():

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.sparse.linalg import gmres
 
-from . import _compat
-from ._sites import Tree
+from .. import _compat
+from .._dtypes import at_least_32_bits
+from .._sites import Tree
 
 _RESTART = 20  # GMRES keeps this many vectors
 
@@ -54,8 +55,7 @@ class Limits:
 @functools.partial(jax.jit, static_argnums=1)
 def _size(x: Any, axes: tuple[Any, ...]) -> Any:
     """The largest magnitude, or NaN if there is one: XLA's maximum may skip it. There is no square to overflow."""
-    magnitude = jnp.abs(x)
-    magnitude = magnitude.astype(jnp.float32 if magnitude.dtype.itemsize < 4 else magnitude.dtype)
+    magnitude = at_least_32_bits(jnp.abs(x))
     size = jnp.max(jnp.where(jnp.isnan(magnitude), jnp.inf, magnitude), initial=0)
     size = jax.lax.pmax(size, axes) if axes else size
     return jnp.where(jnp.isinf(size), jnp.nan, size)

@@ -16,11 +16,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import _compat, _hitype, _steps
-from ._closure import Closure
-from ._hold import hold
-from ._hooked import Hooked
-from ._rules import NOTHING, Rules
+from .. import _compat, _hitype
+from .._closure import Closure
+from .._hold import hold, recording_reads
+from .._hooked import Hooked
+from .._rules import NOTHING, Rules
+from . import _steps
 from ._steps import Slot, Step
 
 
@@ -77,7 +78,7 @@ class Lifted:
     """
 
     def __init__(self, fn: Callable[..., tuple[Any, Any]], *args: Any) -> None:
-        with _compat.recording_reads():
+        with recording_reads():
             closure = Closure(fn, *args)
         self.commit, self.out_types = closure.commit, closure.split(closure.jaxpr.out_avals)[0]
         self.named_axes = _compat.named_axes(closure.jaxpr)
@@ -142,7 +143,7 @@ _TRAINABLE: dict[str, Callable[..., Any]] = {
 
 
 def _is_hold(equation: Any) -> bool:
-    is_custom = equation is not None and equation.primitive.name == "custom_jvp_call"
+    is_custom = equation is not None and _compat.is_custom_jvp(equation)
     return is_custom and _compat.operation(equation) in _TRAINABLE
 
 
@@ -156,9 +157,9 @@ def _passed_through(step: Step) -> Slot | None:
     if step.equation is None or _is_hold(step.equation) or _is_hook(step.equation):
         return step.inputs[0]
     operation = _compat.operation(step.equation)
-    if isinstance(operation, _hitype.Box | _hitype.Unbox) or operation in ("convert_element_type", "pvary"):
+    if isinstance(operation, _hitype.Box | _hitype.Unbox) or _compat.only_retypes(step.equation):
         return step.inputs[0]
-    if operation == "_where" and step.inputs[1] is step.inputs[2]:  # `tied`
+    if _compat.is_where(step.equation) and step.inputs[1] is step.inputs[2]:  # `tied`
         return step.inputs[1] if step.equation.invars[1].aval.shape == step.equation.outvars[0].aval.shape else None
     return None
 

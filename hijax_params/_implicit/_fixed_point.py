@@ -15,14 +15,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import _compat, _paths
-from ._hold import select
+from .. import _compat, _paths
+from .._closure import split_aux
+from .._hold import select
+from .._runtime_error import raise_if
+from .._sharding import explicit_spec
+from .._sites import Tree
+from .._tree import unwrap
 from ._iteration import FixedPointInfo, Limits, find_fixed_point, solve_linear
 from ._lifted import Lifted
-from ._runtime_error import raise_if
-from ._sharding import explicit_spec
-from ._sites import Tree
-from ._tree import unwrap
 
 Solver = Callable[[Callable[[Tree], Tree], Tree], Tree]
 
@@ -145,10 +146,7 @@ def _traced(fn: Callable[[Tree], Any], z0: Tree, has_aux: bool) -> tuple[Lifted,
     """`fn` lifted, and `z0` with the types that `fn` maps to themselves."""
 
     def pair(z: Tree) -> tuple[Tree, Any]:
-        result = fn(z)
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError("with has_aux=True, `fn` must return a pair (z, aux).")
-        new, aux = result if has_aux else (result, None)
+        new, aux = split_aux(fn(z), has_aux, "z")
         return _like(new, z, "fn"), aux
 
     z0 = jax.lax.stop_gradient(jax.tree.map(jnp.asarray, unwrap(z0)))
@@ -179,7 +177,7 @@ def _typed(x: Any, like: Any) -> Any:
 
 def _carry_type(x: Any) -> tuple[Any, ...]:
     """What a loop needs to stay the same, apart from the shape."""
-    return x.dtype, explicit_spec(x), jax.typeof(x).mat
+    return x.dtype, explicit_spec(x), _compat.manual_type(x)
 
 
 def _like(result: Tree, z: Tree, name: str) -> Tree:

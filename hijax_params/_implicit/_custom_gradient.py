@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import valid_jaxtype
 
-from . import _compat, _hitype
-from ._arraylike import read
+from .. import _compat, _hitype
+from .._arraylike import read
+from .._sites import is_param
 from ._lifted import Body, Lifted, boxed, is_inexact, unboxed
-from ._sites import is_param
 
 
 def custom_gradient(fn: Callable[..., Any], rule: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Any:

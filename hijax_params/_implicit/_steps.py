@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from . import _compat
+from .. import _compat
 
 Slot = Any
 

@@ -17,9 +17,9 @@ from flax import traverse_util
 from flax.core import lift, unfreeze
 from flax.linen.transforms import lift_direct_transform
 
-from .. import _custom_gradient, _fixed_point
-from .._closure import Closure
-from .._lifted import Lifted
+from .. import _implicit
+from .._closure import Closure, split_aux
+from .._implicit import Lifted
 from .._sites import Tree
 from .._tree import unwrap
 
@@ -48,7 +48,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     def solve(pure: Pure, *args: Any) -> tuple[Any, Any]:
         closure = Closure(pure, *args)
         values = closure.read()
-        output = _custom_gradient.custom_gradient(lambda *args: closure(values, *args)[0][0], rule)(*args)
+        output = _implicit.custom_gradient(lambda *args: closure(values, *args)[0][0], rule)(*args)
 
         def effects() -> tuple[Any, None]:
             (_, variables), writes = closure(values, *args)
@@ -86,13 +86,11 @@ def fixed_point(fn: Callable[[Any, Tree], Any], module: nn.Module, z0: Tree, **o
     def solve(pure: Pure, z0: Tree) -> tuple[Any, Any]:
         def step(z: Tree) -> tuple[Tree, Any]:
             result, variables = pure(z)
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError("with has_aux=True, `fn` must return a pair (z, aux).")
-            z, aux = result if has_aux else (result, None)
+            z, aux = split_aux(result, has_aux, "z")
             return z, (aux, variables)
 
         lenient = return_info or module.is_initializing()
-        found = _fixed_point.fixed_point(step, z0, has_aux=True, return_info=lenient, **options)
+        found = _implicit.fixed_point(step, z0, has_aux=True, return_info=lenient, **options)
         (z, (aux, variables)), info = found if lenient else (found, None)
         result = (z, aux) if has_aux else z
         return (result, info) if return_info else result, variables

@@ -1,0 +1,42 @@
+"""An optimizer whose state keeps its structure whatever is frozen, for steps that cannot return a new structure.
+
+`Trainer` and Haiku's `train` use it. Flags and masks go in as dynamic masks, so frozen leaves keep their state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from .._param import Param
+from .._sites import Sites, Tree
+from .own_clocks import with_own_clocks
+from .state import OptimizerState
+from .wrapper import Optimizer, as_transformation, optimizer
+
+
+def snapshot(param: Param, raw: Any = None) -> Param:
+    """`param` with array storage, and with its flag and its mask together as a dynamic mask."""
+    return Param(param.raw if raw is None else raw, mask=param.trainable, dynamic_mask=True)
+
+
+class FixedLayout:
+    """Its methods take trees of snapshots."""
+
+    def __init__(self, tx: optax.GradientTransformation, user: str) -> None:
+        if isinstance(tx, Optimizer):
+            raise TypeError(f"{user} applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
+        self._tx = optimizer(with_own_clocks(as_transformation(tx)))
+
+    def init(self, params: Tree) -> OptimizerState:
+        return self._tx.init(params)
+
+    def update(
+        self, grad: Tree, state: OptimizerState, params: Tree, value: Any, value_fn: Callable[[Tree], Any]
+    ) -> tuple[Tree, OptimizerState]:
+        """The last two are for line searches."""
+        resting = jnp.stack([~jnp.any(site.leaf.mask) for site in Sites(params).parameters])
+        return self._tx.update(grad, state, params, resting=resting, value=value, grad=grad, value_fn=value_fn)

@@ -74,6 +74,11 @@ def load_backends() -> None:
             importlib.import_module(backend)
 
 
+def is_statistic(path: str) -> bool:
+    """Whether `path` is in linen's collection of running averages, which are arrays like any parameter."""
+    return path.startswith("batch_stats/")
+
+
 def inside_equinox(tree: Tree) -> list[bool]:
     """For each site, whether it is in an Equinox module, where a Python float is a setting, as Dropout's rate is."""
     module = getattr(sys.modules.get("equinox"), "Module", ())

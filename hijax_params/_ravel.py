@@ -11,6 +11,7 @@ import numpy as np
 
 from . import _compat, _paths
 from ._param import Param
+from ._sharding import explicit_spec, with_spec
 from ._sites import Site, Sites, Tree
 
 
@@ -48,7 +49,7 @@ class Unravel:
         return _joined([part if constraint is None else constraint.forward(part) for constraint, part in pairs])
 
     def _vector(self) -> jax.Array:
-        return _joined([jnp.ravel(self._params[site].raw)[where] for site, where in self._positions.items()])
+        return _joined([_whole(self._params[site].raw).ravel()[where] for site, where in self._positions.items()])
 
     def _split(self, vector: Any) -> dict[Site, jax.Array]:
         vector = jnp.asarray(vector)
@@ -67,10 +68,19 @@ class Unravel:
 
         def filled(site: Site) -> Any:
             param, positions = self._params[site], self._positions[site]
-            raw = jnp.ravel(param.raw).at[positions].set(parts[site], unique_indices=True).reshape(param.shape)
+
+            def put(raw: Any, part: Any) -> Any:
+                return jnp.ravel(raw).at[positions].set(part, unique_indices=True).reshape(param.shape)
+
+            raw = with_spec(put, explicit_spec(param.raw), param.raw, parts[site])
             return param.replace(raw=raw) if isinstance(site.leaf, Param) else raw
 
         return self._sites.map(filled, self._params)
+
+
+def _whole(x: Any) -> jax.Array:
+    """`x` on every device, as the vector is."""
+    return with_spec(jnp.asarray, (), x)
 
 
 def _joined(parts: list[jax.Array]) -> jax.Array:

@@ -6,6 +6,7 @@ number) or something else, which is left alone. Paths and tree functions see thr
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -178,6 +179,9 @@ class Sites:
 def by_path(arrays: Tree, sites: Sites, name: str, *, parameters_only: bool = True) -> dict[str, Any]:
     """`arrays` as `{path: array}`. They may also come as a tree that is nested like that of `sites`."""
     paths = {site.path: site.is_parameter or not parameters_only for site in sites.all}
+    if len(paths) < len(sites.all):
+        twice = collections.Counter(site.path for site in sites.all).most_common(1)[0][0]
+        raise ValueError(f"two places in the tree have the path {twice!r}, so the {name} are ambiguous. Rename a key.")
     found = {}
     if "" in paths and not isinstance(arrays, Mapping):  # the tree is one parameter
         arrays = {"": arrays}

@@ -53,6 +53,11 @@ def load_weights(tree: Tree, weights: Tree) -> Tree:
     """
     sites = Sites(tree)
     given, writes = by_path(weights, sites, "weights", parameters_only=False), []
+    first: dict[int, str] = {}
+    for site in (site for site in sites.all if site.path in given):
+        other = first.setdefault(site.identity, site.path)
+        if other != site.path and not np.array_equal(read(given[other]), read(given[site.path]), equal_nan=True):
+            raise ValueError(f"{other!r} and {site.path!r} are one parameter, but their weights differ. Pass one.")
 
     def loaded(site: Site) -> Any:
         value = jnp.asarray(read(given[site.path]))

@@ -50,7 +50,19 @@ class Constraint(abc.ABC):
                     f"the value {value[~valid].ravel()[0]} is outside the constraint {self!r}, or on its edge. "
                     "Start strictly inside it."
                 )
+            if not isinstance(self, Builtin) and raw.size > 1:
+                self._check_entrywise(raw, back)
         return raw
+
+    def _check_entrywise(self, raw: jax.Array, value: jax.Array) -> None:
+        """Moving some entries must leave the others alone, or masks and `covariance` would be silently wrong."""
+        odd = jnp.arange(raw.size).reshape(raw.shape) % 2 == 1
+        for moved in (odd, ~odd):
+            if jnp.any((self.forward(jnp.where(moved, raw + 0.5, raw)) != value) & ~moved):
+                raise ValueError(
+                    f"the constraint {self!r} mixes entries, but it must act on each one alone. For an ordering or "
+                    "a simplex, keep the Param unconstrained and apply the function in the model."
+                )
 
     def _round_trips(self, value: jax.Array, back: jax.Array) -> Any:
         # An inverse such as sqrt(abs(x)) is finite outside the range too.

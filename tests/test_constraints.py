@@ -82,3 +82,8 @@ def test_bad_constraints_are_refused():
         hp.Param(1j, constraint=positive())
     with pytest.raises(ValueError, match="each entry alone"):
         hp.Param(jnp.ones(2), constraint=custom(jnp.sum, jnp.sum))
+
+
+def test_a_constraint_that_mixes_entries_is_refused():
+    with pytest.raises(ValueError, match="mixes entries"):
+        hp.Param([1.0, 2.0], constraint=custom(jnp.cumsum, lambda v: jnp.diff(v, prepend=0)))

@@ -272,3 +272,8 @@ def test_other_mistakes_are_explained():
     ]:
         with pytest.raises(TypeError, match=message):
             hp.custom_gradient(jnp.sin, rule)(argument)
+
+
+def test_keywords_go_to_the_function():
+    layer = hp.custom_gradient(lambda x, *, training: 2 * x if training else x, jax.vjp)
+    assert jax.grad(lambda x: layer(x, training=True))(1.0) == 2

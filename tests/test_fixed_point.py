@@ -281,3 +281,20 @@ def test_memory_has_no_jacobian_and_does_not_grow_with_the_steps():
 def test_mistakes_are_explained(fn, z0, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda: hp.fixed_point(fn, z0, **options))
+
+
+def test_a_small_leaf_of_the_cotangent_is_solved_too():
+    def f(a):
+        large, small = hp.fixed_point(lambda z: (0.1 * z[0] + 1, a * z[1] + 1), (0.0, 0.0))
+        return 1e7 * large + small
+
+    close(jax.jit(jax.grad(f))(0.99), 1 / 0.01**2, 1e-3)
+
+
+def test_a_coarse_leaf_does_not_loosen_the_others():
+    @jax.jit
+    def solve(a):
+        return hp.fixed_point(lambda z: (a * z[0] + 1, z[1] / 2 + 1), (0.0, jnp.bfloat16(0)), return_info=True)
+
+    close(solve(0.99)[0][0], 100, 1e-3)
+    assert not solve(1.01)[1].converged

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from helpers import close, equal
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import hijax_params as hp
@@ -99,6 +99,8 @@ def test_any_stack_of_transforms_sees_only_the_free_entries(tree, route, stack):
 
 @given(random_trees(["ref"]), st.sampled_from(list(ROUTES)), st.lists(st.sampled_from(list(WRAPPERS)), max_size=3))
 def test_a_trainer_steps_along_the_gradient_of_the_free_entries(tree, route, stack):
+    assume("cond" not in stack or "vmap" not in stack[stack.index("cond") :])  # JAX refuses Refs in a vmapped cond
+
     def f(_):
         return coupled([ROUTES[route](p) for p in nodes(tree)])
 

@@ -305,3 +305,20 @@ def test_a_bad_mask_leaves_ref_params_as_they_were():
     with pytest.raises(ValueError, match="at 'b'"):
         pruning.apply(tree, {"a": False, "b": False})
     equal(tree["a"].value, V)
+
+
+def test_batch_statistics_are_pruned_only_on_request():
+    variables = {"params": {"w": jnp.ones(2)}, "batch_stats": {"var": jnp.ones(2)}}
+    assert list(hp.pruning.magnitude(variables, 0.5)) == ["params/w"]
+    assert list(hp.pruning.magnitude(variables, 0.5, where="*/var")) == ["batch_stats/var"]
+
+
+def test_one_path_for_two_parameters_is_refused():
+    with pytest.raises(ValueError, match="two places in the tree have the path 'a/b'"):
+        hp.pruning.apply({"a/b": jnp.ones(2), "a": {"b": jnp.ones(2)}}, {"a/b": [True, False]})
+
+
+def test_a_schedule_takes_whole_floats():
+    assert hp.pruning.cubic_schedule(0, 0.5, begin=0, end=0.8 * 1000)(800) == 0.5
+    with pytest.raises(ValueError, match="whole steps.*end=2.5"):
+        hp.pruning.cubic_schedule(0, 0.5, begin=0, end=2.5)

@@ -178,3 +178,12 @@ def test_a_rule_assigned_to_a_bare_array_is_an_error(name):
         hp.summary(params)
     delattr(params["a"]["w"], name)
     assert hp.summary(params).trainable == 2
+
+
+def test_ravel_keeps_explicit_sharding():
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        w = hp.Param(jax.device_put(np.arange(4, dtype=np.float32), jax.P("x")), mask=[T, F, T, T])
+        vector, unravel = hp.ravel(w)
+        new = unravel(vector + 10).value
+    equal(new, [10, 1, 12, 13])
+    assert new.sharding.spec == jax.P("x")

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import optax
 
 from .. import _paths
@@ -27,6 +29,7 @@ from .tensors import Tensor
 
 Keys = tuple[Any, ...]
 
+_TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
 _SHOWN = 20  # problems in one error
 _PLAIN = {"dict": dict, "list": list, "tuple": tuple}
 _EMPTY = {"none": None, "absent": optax.MaskedNode()}
@@ -67,6 +70,7 @@ class _Planner:
     problems: list[str]
     relaid: _Relaid | None = None
     shared: dict[Hashable, Build] = dataclasses.field(default_factory=dict)
+    variables: dict[int, tuple[Node, Keys]] = dataclasses.field(default_factory=dict)  # by id, where first met
     reads: list[tuple[int, Build]] = dataclasses.field(default_factory=list)  # each leaf, with its size
 
     def _problem(self, keys: Keys, what: str) -> Build:
@@ -89,10 +93,26 @@ class _Planner:
 
         # A leaf is shared as it was when saved. A container is shared only if `like` shares it too.
         group = (node["shared"], id(like) if "children" in node else None) if "shared" in node else None
+        if group is None and "tensor" in node and walk.is_box(boxed):
+            group = self._tie(node, boxed, keys)
         content = self._once(group, content)
         if "tensor" in node:
             self.reads.append((self.leaves.tensors[node["tensor"]].nbytes, content))
         return self._once((group, type(boxed)) if group and walk.is_box(boxed) else None, lambda: close(content()))
+
+    def _tie(self, node: Node, variable: Any, keys: Keys) -> tuple[Any, ...]:
+        """A model that went through `jax.jit` is saved with copies of a shared variable. `like` ties them again."""
+        first, its_keys = self.variables.setdefault(id(variable), (node, keys))
+        if first is not node and self._contents(first) != self._contents(node):
+            self._problem(keys, f"`like` shares it with {join(its_keys)!r}, but the two differ in the checkpoint")
+        return "like", id(variable)
+
+    def _contents(self, node: Node) -> dict[str, Any]:
+        tensors = self.leaves.tensors
+        return {
+            name: hashlib.sha256(np.asarray(tensors[x].fetch()).tobytes()).digest() if name in _TENSORS else x
+            for name, x in node.items()
+        }
 
     def _once(self, group: tuple[Any, ...] | None, build: Build) -> Build:
         build = functools.cache(build)

@@ -48,7 +48,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., tuple[Any, Calla
         raise TypeError(f"custom_gradient(fn, rule) needs two functions, but got {fn!r} and {rule!r}.")
 
     @functools.wraps(fn, updated=())
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         leaves, treedef = jax.tree.flatten(args)
         _check_arguments(leaves)
         arrays, rules = unboxed(leaves)
@@ -56,7 +56,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., tuple[Any, Calla
         def as_args(arrays: Sequence[Any]) -> Any:
             return treedef.unflatten(boxed(arrays, rules))
 
-        lifted = Lifted(lambda arrays: (fn(*as_args(arrays)), None), arrays)
+        lifted = Lifted(lambda arrays: (fn(*as_args(arrays), **kwargs), None), arrays)
         parameters = lifted.parameters()
 
         def apply(params: Sequence[Any], *given: Any) -> Any:

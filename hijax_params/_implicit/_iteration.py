@@ -31,7 +31,8 @@ class Limits:
     """A solve has converged at `tol`. It goes on towards `goal` for as long as each step improves it.
 
     Sizes are taken over the named `axes` too. The members along them may exchange numbers in each step, so they must
-    agree on a scale and on when to stop.
+    agree on a scale and on when to stop. By default `tol` and `goal` suit the finest dtype, and coarser leaves get
+    `slack`.
     """
 
     tol: float
@@ -40,13 +41,22 @@ class Limits:
     eps: float
     max_steps: int
     axes: tuple[Any, ...]
+    finest: float | None  # the smallest eps, unless the user chose `tol`
 
     @classmethod
     def of(cls, z: Tree, tol: float | None, atol: float, max_steps: int, axes: Iterable[Any]) -> Limits:
         leaves = jax.tree.leaves(z)
-        eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
+        eps = [float(jnp.finfo(leaf.dtype).eps) for leaf in leaves]
         axes = tuple(sorted({*axes, *_compat.varying_mesh_axes(leaves[0])}, key=str))
-        return cls(tol or eps**0.75, tol or eps, atol, eps, max_steps, axes)
+        return cls(tol or min(eps) ** 0.75, tol or min(eps), atol, max(eps), max_steps, axes, None if tol else min(eps))
+
+    def slack(self, eps: Any) -> float:
+        """How many times larger than `tol` the residual of a leaf with this precision may be."""
+        return 1.0 if self.finest is None else (float(eps) / self.finest) ** 0.75
+
+    def relative(self, change: Any, scale: Any) -> Any:
+        size = self.size(change)
+        return jnp.where(size == 0, 0, size / (scale * self.slack(jnp.finfo(change.dtype).eps)))
 
     def size(self, tree: Tree) -> Any:
         return _worst(jax.tree.map(lambda x: _size(x, self.axes), tree))
@@ -95,8 +105,7 @@ def find_fixed_point(
     floors = jax.tree.map(lambda x: limits.eps**3 * limits.size(x), z0)
 
     def relative(old: Any, new: Any, floor: Any) -> Any:
-        change = limits.size(new - old)
-        return jnp.where(change == 0, 0, change / (jnp.maximum(limits.size(new), floor) + limits.atol / limits.tol))
+        return limits.relative(new - old, jnp.maximum(limits.size(new), floor) + limits.atol / limits.tol)
 
     def step(z: Tree) -> tuple[Tree, Any]:
         new = fn(z)
@@ -125,11 +134,14 @@ def solve_linear(
         remainder = _minus(b, matvec(u))
         # Rounding errors grow with `u`. But so does `u` itself, without bound, if the system is singular.
         scale = jnp.clip(limits.size(u), b_size, b_size * limits.tol**-0.5)
-        return remainder, jnp.where(is_regular, limits.size(remainder) / scale, 0)
+        return remainder, jnp.where(is_regular, limits.size(remainder) / (scale * limits.slack(limits.eps)), 0)
 
     def iteration(u: Tree) -> tuple[Tree, Any]:
         remainder, residual = measured(u)
-        return jax.tree.map(jnp.add, u, remainder), residual
+        # A leaf that is small beside the others must converge too, as its part of the gradient may be all that counts.
+        scales = jax.tree.map(lambda u, b: jnp.maximum(limits.size([u, b]), limits.eps**3 * b_size), u, b)
+        by_leaf = _worst(jax.tree.map(limits.relative, remainder, scales))
+        return jax.tree.map(jnp.add, u, remainder), jnp.maximum(residual, jnp.where(is_regular, by_leaf, 0))
 
     def gmres_cycle(u: Tree) -> tuple[Tree, Any]:
         u = gmres(matvec, b, u, tol=limits.eps, restart=_RESTART, maxiter=1, solve_method="incremental")[0]
@@ -137,6 +149,8 @@ def solve_linear(
 
     if solver == "iteration":
         u, info = _iterate(iteration, b, limits)
+        if len(jax.tree.leaves(b)) > 1:  # a leaf that is all rounding error never settles, and that is no failure
+            info = info._replace(converged=info.converged | (measured(u)[1] <= limits.tol))
     elif solver == "gmres":
         u, info = _iterate(gmres_cycle, b, dataclasses.replace(limits, max_steps=-(-limits.max_steps // _RESTART)))
         info = info._replace(steps=None)

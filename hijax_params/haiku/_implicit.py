@@ -33,7 +33,9 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     """
     with_rule = _implicit.custom_gradient(functools.partial(rehearse, fn) if callable(fn) else fn, rule)
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return custom_gradient(functools.partial(fn, **kwargs), rule)(*args)
         prepare(fn, *args)
         with hk.custom_getter(_hold_again):
             output = with_rule(*args)

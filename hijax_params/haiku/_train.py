@@ -131,6 +131,7 @@ class Slots:
                 "call params, state = hijax_params.haiku.take_params(params, state)."
             )
         self._run, self._has_trained = run, False
+        self._read_once: dict[str, Any] = {}  # while a loss is differentiated, so that a hook sees the sum of its uses
         self._calls = {
             (module, name): entry
             for module, bundle in state.items()
@@ -157,9 +158,13 @@ class Slots:
 
     def getter(self, next_getter: Callable[[Any], Any], value: Any, context: hk.GetterContext) -> Any:
         if context.full_name in self._given and self._run.is_innermost():
-            leaf = _with_raw(self._given[context.full_name], _read(context.full_name))
-            value = leaf.value if isinstance(leaf, Param) else leaf
+            path = context.full_name
+            value = self._read_once[path] if path in self._read_once else self._value(path, _read(path))
         return next_getter(value)
+
+    def _value(self, path: str, raw: Any) -> Any:
+        leaf = _with_raw(self._given[path], raw)
+        return leaf.value if isinstance(leaf, Param) else leaf
 
     def step(self, name: str, tx: FixedLayout, loss: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
         if (hk.current_name(), name) not in self._calls:
@@ -171,8 +176,12 @@ class Slots:
         state, owns = cast(TrainingState, hk.get_state(name))
 
         def with_raws(raws: dict[str, Any]) -> tuple[Any, Any]:
-            _write(raws)
-            return loss()
+            outer = self._read_once
+            self._read_once = outer | {path: self._value(path, raw) for path, raw in raws.items()}
+            try:
+                return loss()
+            finally:
+                self._read_once = outer
 
         def value_fn(params: Tree) -> Any:
             return rehearse(with_raws, {path: param.raw for path, param in leaves_by_path(params).items()})[0]

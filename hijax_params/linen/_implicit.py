@@ -60,8 +60,8 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
         return output, variables
 
     @functools.wraps(fn, updated=())
-    def call(module: nn.Module, *args: Any) -> Any:
-        return _lifted(solve, fn, module, args)
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return _lifted(solve, functools.wraps(fn, updated=())(functools.partial(fn, **kwargs)), module, args)
 
     return call
 

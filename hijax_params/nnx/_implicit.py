@@ -84,8 +84,8 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     """
 
     @functools.wraps(fn, updated=())
-    def call(module: Any, *args: Any) -> Any:
-        body = _OnScratch(fn, module)
+    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        body = _OnScratch(functools.partial(fn, **kwargs), module)
         output = _implicit.custom_gradient(body, rule)(*args)
         body.advance(*args)
         return output

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _paths, _slicing
+from .._frameworks import is_statistic
 from .._param import Param
 from .._sites import Site, Sites, Where
 
@@ -43,7 +44,7 @@ class Entries(NamedTuple):
 
 def prunable(sites: Sites, where: Where) -> list[Site]:
     """The parameters that `where` selects, each once, without the frozen ones."""
-    selected = sites.distinct(sites.select(where))
+    selected = sites.distinct(site for site in sites.select(where) if where or not is_statistic(site.path))
     chosen = [site for site in selected if not (isinstance(site.leaf, Param) and site.leaf.frozen is True)]
     if not chosen:
         paths = [site.path for site in selected]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +23,9 @@ def cubic_schedule(initial: Any, final: Any, *, begin: int, end: int, every: int
     ['0.000', '0.200', '0.725', '0.800']
     """
     initial, final = checked_fraction(initial, "initial sparsity"), checked_fraction(final, "final sparsity")
-    begin, end, every = map(operator.index, (begin, end, every))
+    if any(x != int(x) for x in (begin, end, every)):
+        raise ValueError(f"the schedule counts whole steps, but got {begin=}, {end=} and {every=}. Round them.")
+    begin, end, every = int(begin), int(end), int(every)
     if end < begin or every < 1:
         raise ValueError(f"the schedule needs begin <= end and every >= 1, but got {begin=}, {end=} and {every=}.")
     message = "the initial sparsity {} is above the final one, but pruning again revives nothing. Swap them."

@@ -233,3 +233,16 @@ def test_train_needs_our_transform_and_the_state_from_init():
         model.apply({}, state, None)
     with pytest.raises(TypeError, match="Use hp.Trainer"):
         model.apply(hp.wrap(params, storage="ref"), state, None)
+
+
+def test_a_hook_sees_the_sum_over_all_reads():
+    def step():
+        def read(total, _):
+            return total + hk.get_parameter("w", [], init=jnp.ones), None
+
+        return hph.train(optax.sgd(0.1), lambda: hk.scan(read, 0.0, None, length=50)[0])
+
+    model = hph.transform_with_state(step)
+    params, state = model.init(None)
+    params = hp.wrap(params, hook=hp.hooks.clip(-1, 1))
+    close(hph.take_params(params, jax.jit(model.apply)(params, state, None)[1])[0]["~"]["w"].value, 0.9)

@@ -347,3 +347,20 @@ def test_a_custom_gradient_advances_the_state_once():
     assert model.rngs.default.count[...] == 1
     with pytest.raises(TypeError, match="and a module"):
         call(jnp.ones(2))
+
+
+def test_loading_ties_what_the_template_ties(tmp_path):
+    def tied():
+        w = hpx.Param(jnp.ones(2))
+        return nnx.Dict(a=w, b=w)
+
+    copies = jax.jit(lambda model: model)(tied())
+    hp.save(tmp_path / "equal", copies)
+    loaded = hp.load(tmp_path / "equal", like=tied())
+    assert loaded.a is loaded.b
+    copies.b[...] = 2.0
+    hp.save(tmp_path / "different", copies)
+    with pytest.raises(ValueError, match="'b': `like` shares it with 'a'"):
+        hp.load(tmp_path / "different", like=tied())
+    with pytest.raises(ValueError, match="'a' and 'b' are one parameter"):
+        hpx.load_weights(tied(), copies)

@@ -132,6 +132,23 @@ def ours(job, **options):
     return _stock_loop(job.loss, hp.optimizer(ADAMW), _params(job, **options), job.batch)
 
 
+def ours_on_frozen(job):
+    """As `hp.freeze` leaves a tree: only the frozen leaves are Params."""
+    return _stock_loop(job.loss, hp.optimizer(ADAMW), hp.freeze(_arrays(job), sorted(job.frozen)), job.batch)
+
+
+def ours_flattened(job):
+    """The same program as `ours`, called on a list of leaves: what is left without the pytree work."""
+    run = ours(job)
+    leaves, treedef = jax.tree.flatten(run.carry)
+
+    def step(leaves, batch):
+        value, *carry = run.step(*treedef.unflatten(leaves), batch)
+        return value, jax.tree.leaves(carry)
+
+    return Run(jax.jit(step, donate_argnums=0), (leaves,), job.batch, state=run.carry[1])
+
+
 def ours_in_place(job):
     params = _params(job, storage="ref")
     trainer = hp.Trainer(ADAMW, params)

@@ -1,5 +1,6 @@
 """Timing for all benchmarks. Contenders take turns in one process, so a ratio of two survives a noisy machine."""
 
+import random
 import statistics
 import time
 
@@ -14,10 +15,12 @@ def interleaved(contenders, *, rounds=15, calls=1):
     samples = {name: [] for name in contenders}
     for function in contenders.values():
         jax.block_until_ready(function())
-    order = list(contenders)
-    for turn in range(rounds):
-        first = turn % len(order)  # nobody always runs after the same neighbour
-        for name in order[first:] + order[:first]:
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        # A heavy contender leaves cold caches to the next, so the order varies and a short turn has a call to warm up.
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            if calls > 1:
+                jax.block_until_ready(contenders[name]())
             start = time.perf_counter()
             for _ in range(calls):
                 result = contenders[name]()

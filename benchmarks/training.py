@@ -63,7 +63,12 @@ def network(layers, width, frozen, batch):
 
 def overhead():
     job = network(200, 8, lambda i: i % 2 == 0, batch=4)
-    compare("200 parameters of 8x8, half frozen", everyone(job, ours=contenders.ours), rounds=41, calls=20)
+    ours = {
+        "ours": contenders.ours,
+        "ours, Params on frozen leaves only": contenders.ours_on_frozen,
+        "ours, flattened once": contenders.ours_flattened,
+    }
+    compare("200 parameters of 8x8, half frozen", everyone(job, **ours), rounds=101, calls=10)
 
 
 def storages():
@@ -82,7 +87,7 @@ def storages():
 
 def frozen_body():
     job = network(12, 768, lambda i: i < 11, batch=32)
-    compare("12 layers of 768x768, 11 frozen, batch 32", everyone(job, ours=contenders.ours), rounds=61, calls=5)
+    compare("12 layers of 768x768, 11 frozen, batch 32", everyone(job, ours=contenders.ours), rounds=61, calls=3)
 
 
 def rows():
@@ -104,7 +109,7 @@ def rows():
     split = Job({"rows": table[chosen], "rest": table}, split_loss, batch, frozenset({"rest"}))
     makers = everyone(job, ours=functools.partial(contenders.ours, storage="compact"))
     makers["by hand"] = lambda: contenders.by_hand(split)
-    compare("64 trainable rows of 50257x256, 512 lookups", makers, rounds=21, calls=20)
+    compare("64 trainable rows of 50257x256, 512 lookups", makers, rounds=15, calls=15)
 
 
 def pruned():
@@ -117,7 +122,7 @@ def pruned():
         "ours, static mask": lambda: contenders.ours(job),
         "ours, dynamic mask": lambda: contenders.ours(job, dynamic_mask=True),
     }
-    compare("12 layers of 768x768, 90% pruned", makers, rounds=31, calls=2, different=["unpruned, by hand"])
+    compare("12 layers of 768x768, 90% pruned", makers, rounds=21, calls=2, different=["unpruned, by hand"])
 
 
 def compilation(sizes=(500, 2000), repeats=2):

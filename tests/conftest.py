@@ -1,5 +1,6 @@
 """Settings for all tests: eight CPU devices, quick compilation, and seeded Hypothesis profiles."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -23,6 +24,12 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(hyp
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, **_COMMON)
 hypothesis.settings.register_profile("long", max_examples=500, derandomize=False, print_blob=True, **_COMMON)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_garbage_collections():
+    """JAX's caches only grow. Walking them again in each collection would take a good part of the suite's time."""
+    gc.freeze()
 
 
 @pytest.fixture(params=[lambda f: f, jax.jit], ids=["eager", "jit"])

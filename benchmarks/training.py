@@ -61,18 +61,22 @@ def network(layers, width, frozen, batch):
     return Job(params, loss, data, frozenset(name for i, name in enumerate(params) if frozen(i)))
 
 
+def small_layers():
+    return network(200, 8, lambda i: i % 2 == 0, batch=4)
+
+
 def overhead():
-    job = network(200, 8, lambda i: i % 2 == 0, batch=4)
+    job = small_layers()
     ours = {
         "ours": contenders.ours,
         "ours, Params on frozen leaves only": contenders.ours_on_frozen,
         "ours, flattened once": contenders.ours_flattened,
     }
-    compare("200 parameters of 8x8, half frozen", everyone(job, **ours), rounds=101, calls=10)
+    compare("200 parameters of 8x8, half frozen", everyone(job, **ours), rounds=301, calls=10)
 
 
 def storages():
-    job = network(200, 8, lambda i: i % 2 == 0, batch=4)
+    job = small_layers()
     masked = dataclasses.replace(job, masks=dict.fromkeys(job.params, True))
     makers = {
         "by hand": lambda: contenders.by_hand(job),

@@ -203,7 +203,9 @@ def test_functions_come_from_like(trip):
         trip([Mode.EVAL], like=[Mode.TRAIN])
 
 
-@pytest.mark.parametrize("option", [{"hook": halve}, {"constraint": hp.constraints.custom(jnp.exp, jnp.log)}], ids=str)
+@pytest.mark.parametrize(
+    "option", [{"hook": halve}, {"constraint": hp.constraints.custom(jnp.exp, jnp.log)}], ids=["hook", "constraint"]
+)
 @both_routes
 def test_your_own_hook_or_constraint_comes_from_like(trip, option):
     tree = {"layer": {"w": hp.Param(VALUE, frozen=True, **option)}}

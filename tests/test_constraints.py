@@ -29,7 +29,7 @@ def test_the_slope_is_that_of_softplus(kind, run):
         (interval(-np.inf, 2), [-1e9, 0.5, 1.999], lambda r: 2 - np.logaddexp(-r, 0)),
         (custom(jnp.exp, jnp.log), [1e-9, 1, 1e9], np.exp),
     ],
-    ids=repr,
+    ids=["positive", "between", "above", "below", "custom"],
 )
 def test_values_survive_the_round_trip(constraint, values, forward):
     p = hp.Param(jnp.array(values), constraint=constraint)

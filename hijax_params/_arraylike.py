@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-ATTRIBUTES = """
-    T mT real imag at all any argmax argmin argpartition argsort astype choose clip compress conj conjugate cumprod
+PROPERTIES = ("T", "mT", "real", "imag", "at")
+METHODS = """
+    all any argmax argmin argpartition argsort astype choose clip compress conj conjugate cumprod
     cumsum diagonal dot flatten item max mean min nonzero prod ptp ravel repeat reshape round searchsorted sort
     squeeze std sum swapaxes take tolist trace transpose var view
 """.split()  # noqa: SIM905
@@ -101,6 +102,11 @@ def attribute(name: str) -> Callable[[Any], Any]:
     return lambda self: getattr(read(self), name)
 
 
+def method(name: str) -> Callable[..., Any]:
+    """It reads when it is called, so that a bound `p.sum` does not go stale when `p` changes."""
+    return lambda self, *args, **kwargs: getattr(read(self), name)(*args, **kwargs)
+
+
 def _refuse_in_place(self: Any, other: Any) -> Any:
     raise TypeError(
         "an in-place operator on a Param is ambiguous: it would either change the parameter or drop its rules. "
@@ -112,5 +118,7 @@ for _name, _function in OPERATORS.items():
     setattr(ArrayLike, f"__{_name}__", _function)
 for _name in _ARITHMETIC:
     setattr(ArrayLike, f"__i{_name}__", _refuse_in_place)
-for _name in ATTRIBUTES:
+for _name in PROPERTIES:
     setattr(ArrayLike, _name, property(attribute(_name)))
+for _name in METHODS:
+    setattr(ArrayLike, _name, method(_name))

@@ -61,7 +61,7 @@ def covariance(nll: Callable[[Tree], Any], tree: Tree) -> jax.Array:
 @jax.jit
 def _invert(hessian: Any, gradient: Any, slope: Any, bend: Any, eps: Any) -> tuple[Any, Any, tuple[Any, ...]]:
     """From derivatives with respect to `.raw`, and those of `.value`, to the inverse Hessian in `.value`."""
-    hessian = at_least_32_bits(hessian)
+    hessian, gradient, slope, bend = map(at_least_32_bits, (hessian, gradient, slope, bend))
     # The constraint's own curvature is no part of the likelihood's. It vanishes only at the exact minimum.
     hessian = (hessian + hessian.T) / 2 - jnp.diag(gradient * bend / slope)
     finite = jnp.isfinite(hessian)
@@ -69,12 +69,12 @@ def _invert(hessian: Any, gradient: Any, slope: Any, bend: Any, eps: Any) -> tup
     # With a unit diagonal, the test for singularity does not depend on the parameters' units.
     diagonal = jnp.abs(jnp.diag(hessian))
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    scaled = jnp.where(finite.all(), hessian * scale * scale[:, None], jnp.eye(len(scale), dtype=scale.dtype))
+    scaled = jnp.where(finite.all(), hessian * scale[None] * scale[:, None], jnp.eye(len(scale), dtype=scale.dtype))
     curvatures, directions = jnp.linalg.eigh(jax.lax.stop_gradient(scaled))
-    noise = 16 * eps * jnp.max(jnp.abs(curvatures))
+    noise = 16.0 * eps * jnp.max(jnp.abs(curvatures))
 
     unit = scale * slope
-    inverse = jnp.linalg.inv(scaled) * unit * unit[:, None]
+    inverse = jnp.linalg.inv(scaled) * unit[None] * unit[:, None]
     failed = ~finite.all() | (curvatures[0] <= noise)
     return (inverse + inverse.T) / 2, failed, (finite, curvatures, directions, noise)
 

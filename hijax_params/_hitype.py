@@ -219,10 +219,8 @@ for _name in ("shape", "dtype", "ndim", "size", "sharding", "weak_type", "mat", 
     setattr(RuledType, _name, property(operator.attrgetter(f"array_type.{_name}")))
 for _name, _function in {**_arraylike.OPERATORS, "iter": lambda x: iter(_read(x)), "len": lambda x: x.shape[0]}.items():
     setattr(RuledType, f"_{_name}", staticmethod(_function))
-for _name in (*_arraylike.ATTRIBUTES, *_compat.PRIVATE_ARRAY_METHODS):
-    _attribute = _arraylike.attribute(_name)
-    if _name in ("T", "mT", "real", "imag", "at"):
-        setattr(RuledType, _name, aval_property(_attribute))
-    else:
-        setattr(RuledType, _name, aval_method(lambda x, *args, _get=_attribute, **kwargs: _get(x)(*args, **kwargs)))
+for _name in _arraylike.PROPERTIES:
+    setattr(RuledType, _name, aval_property(_arraylike.attribute(_name)))
+for _name in (*_arraylike.METHODS, *_compat.PRIVATE_ARRAY_METHODS):
+    setattr(RuledType, _name, aval_method(_arraylike.method(_name)))
 RuledType.__jax_array__ = aval_method(_read)  # type: ignore[attr-defined]

@@ -85,7 +85,8 @@ def _whole(x: Any) -> jax.Array:
 
 def _joined(parts: list[jax.Array]) -> jax.Array:
     parts = [part for part in parts if part.size]  # a held parameter has no say in the dtype
-    return jnp.concatenate(parts) if parts else jnp.zeros(0)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.concatenate(parts) if parts else jnp.zeros(0)
 
 
 def _trainable_positions(param: Param) -> np.ndarray:

@@ -132,7 +132,7 @@ def _row(site: Site) -> Row:
     param: Param = site.param
     mask, is_abstract = param.mask, isinstance(param._leaves[0], jax.ShapeDtypeStruct)
     trainable = param.size if is_abstract and param.dynamic_mask and not param.frozen else _count(param.trainable)
-    pruned = 0 if is_abstract or mask is None else _count((param.value == 0) & ~mask)
+    pruned = 0 if is_abstract or mask is None else _count(jnp.where(mask, False, param.value == 0))
     rules = ["frozen"] if param.frozen else []
     rules += [] if mask is None else ["dynamic mask" if param.dynamic_mask else "mask"]
     rules += describe({"hook": param.hook, "constraint": param.constraint, "storage": param.storage})

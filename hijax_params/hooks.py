@@ -47,11 +47,11 @@ class _ClipNorm(Builtin, name="clip_norm"):
         wide = at_least_32_bits(cotangent)
         # Exploding gradients are what this hook is for, so their squares must not overflow.
         unit = jax.lax.stop_gradient(jnp.max(jnp.abs(wide), initial=self.max_norm))
-        scaled, limit = wide / unit, self.max_norm / unit
+        scaled, limit = wide / unit.astype(wide.dtype), self.max_norm / unit
         square = jnp.sum((scaled * scaled.conj()).real)
         too_long = square > limit**2
         norm = jnp.sqrt(jnp.where(too_long, square, 1))  # the root has no derivative at 0
-        return jnp.where(too_long, scaled * (self.max_norm / norm), wide).astype(cotangent.dtype)
+        return jnp.where(too_long, scaled * (self.max_norm / norm).astype(wide.dtype), wide).astype(cotangent.dtype)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -46,6 +46,13 @@ def test_methods_conversions_and_numpy(kind):
     assert (float(scalar), int(scalar), bool(scalar), f"{scalar:.2f}", scalar.item()) == (2.5, 2, True, "2.50", 2.5)
 
 
+def test_a_bound_method_reads_when_it_is_called(kind):
+    p = make(X, kind, mask=MASK)
+    total = p.sum
+    p.value = 2 * X
+    assert total() == 2 * X.sum()
+
+
 def test_an_in_place_operator_is_refused():
     p = hp.Param(X, frozen=True)
     with pytest.raises(TypeError, match=r"p\.value \+= x"):

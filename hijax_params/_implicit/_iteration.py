@@ -79,6 +79,12 @@ def _minus(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.subtract, a, b)
 
 
+def _scaled(tree: Tree, scale: Callable[[Any], Any]) -> Tree:
+    """Each leaf is scaled in the precision of the sizes, and comes back in its own."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jax.tree.map(lambda x: scale(x).astype(x.dtype), tree)
+
+
 def _iterate(step: Callable[[Tree], tuple[Tree, Any]], start: Tree, limits: Limits) -> tuple[Tree, FixedPointInfo]:
     """Repeat `step`, which returns the next iterate and the residual of the present one. NaN ends the loop."""
 
@@ -127,7 +133,7 @@ def solve_linear(
     exponent = jnp.clip(jnp.frexp(size)[1], jnp.finfo(size.dtype).minexp + 1, jnp.finfo(size.dtype).maxexp - 2)
     unit = jnp.ldexp(jnp.ones_like(size), exponent)
     is_regular = size > 0  # zero gives zero; a NaN or an overflow that came from elsewhere is passed on
-    b = jax.tree.map(lambda x: jnp.where(is_regular, x / unit, 0).astype(x.dtype), b)
+    b = _scaled(b, lambda x: jnp.where(is_regular, x / unit, 0))
     b_size = jnp.where(is_regular, size / unit, 1)
 
     def measured(u: Tree) -> tuple[Tree, Any]:
@@ -159,4 +165,4 @@ def solve_linear(
         u = solver(matvec, b)
         residual = measured(u)[1]
         info = FixedPointInfo(residual <= limits.tol, None, residual)
-    return jax.tree.map(lambda x: jnp.where(is_regular, x * unit, size).astype(x.dtype), u), info
+    return _scaled(u, lambda x: jnp.where(is_regular, x * unit, size)), info

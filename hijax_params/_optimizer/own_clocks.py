@@ -42,8 +42,12 @@ def with_own_clocks(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
             age = state.clocks[jnp.argmin(done)]
             aged = anatomy.with_clocks(state.inner, [t.astype(dtype) for t, dtype in zip(age, dtypes, strict=True)])
             result = tx.update(grads, aged, params, **extra)
-            peers = ~done & jnp.all(state.clocks == age, axis=1)
-            return result, peers, jnp.where(peers[:, None], jnp.stack(anatomy.read_clocks(result[1])), clocks)
+            peers = ~done & jnp.all(state.clocks == age[None], axis=1)
+            return (
+                result,
+                peers,
+                jnp.where(peers[:, None], jnp.array(anatomy.read_clocks(result[1]), clocks.dtype), clocks),
+            )
 
         def next_age(carry: Any) -> Any:
             ours, done, clocks = carry

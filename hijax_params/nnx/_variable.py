@@ -18,7 +18,7 @@ from flax import nnx
 from flax.typing import MISSING, Missing
 
 from .. import _param as core
-from .._arraylike import ATTRIBUTES
+from .._arraylike import METHODS, PROPERTIES, method
 from .._compat import Tracer
 from .._options import OPTIONS
 from .._rules import Rules
@@ -155,7 +155,9 @@ class Param(nnx.Param):
             param = self._core
             if name in (*OPTIONS, "trainable", "dtype", "ndim", "size", "sharding"):
                 return getattr(param, name)
-            if name in ATTRIBUTES or hasattr(param._storage.like(param._leaves), name):
+            if name in METHODS:
+                return method(name).__get__(self)
+            if name in PROPERTIES or hasattr(param._storage.like(param._leaves), name):
                 return getattr(self.get_value(), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

@@ -43,5 +43,6 @@ def share(fraction: Any, total: Any) -> jax.Array:
     estimate = (numerator.astype(jnp.float32) * low.astype(jnp.float32) / WHOLE).astype(jnp.int32)
     # Both products overflow, but their difference is small, so it comes out right.
     correction, remainder = jnp.divmod(numerator * low - estimate * WHOLE, WHOLE)
-    floor = high * numerator + estimate + correction
-    return floor + (2 * remainder + floor % 2 > WHOLE)
+    with jax.numpy_dtype_promotion("standard"):  # `total` may have 64 bits
+        floor = high * numerator + estimate + correction
+        return floor + (2 * remainder + floor % 2 > WHOLE)

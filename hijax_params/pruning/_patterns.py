@@ -62,10 +62,11 @@ class _NOfM(Pattern):
         """The best `n` of each group are protected, so that any sparsity is on the way to the full pattern."""
         ranks = jnp.moveaxis(ranks_of(scores, pruned, protected), self.axis, -1)
         groups = ranks.reshape(*ranks.shape[:-1], ranks.shape[-1] // self.m, self.m)
-        better = sum(
+        beaten_by = (
             jnp.where(jnp.arange(self.m) < i, groups[..., i : i + 1] >= groups, groups[..., i : i + 1] > groups)
             for i in range(self.m)
         )
+        better = sum(flags.astype(jnp.int32) for flags in beaten_by)
         return jnp.moveaxis(protecting(groups, better < self.n).reshape(ranks.shape), -1, self.axis)
 
 

@@ -61,7 +61,7 @@ def lowest(ranks: Sequence[jax.Array], wanted: Any) -> list[jax.Array]:
     least, greatest = (jnp.asarray(limit, limits.dtype) for limit in (limits.min, limits.max))
     *starts, size = itertools.accumulate((array.size for array in ranks), initial=0)
     gone = count(array == least for array in ranks)
-    wanted = jnp.clip(wanted, gone, count(array != greatest for array in ranks))
+    wanted = jnp.clip(wanted.astype(gone.dtype), gone, count(array != greatest for array in ranks))
 
     def up_to(rank: Any) -> Any:
         return count(array <= rank for array in ranks)
@@ -87,7 +87,8 @@ def _bisect(counted: Callable[[Any], Any], wanted: Any, low: Any, high: Any) -> 
         low, high = bounds
         middle = (low & high) + ((low ^ high) >> 1)  # the sum could overflow
         found = counted(middle)
-        return jnp.where(found > wanted, low, middle + (found < wanted)), jnp.where(found < wanted, high, middle)
+        too_few = found < wanted
+        return jnp.where(found > wanted, low, middle + too_few.astype(middle.dtype)), jnp.where(too_few, high, middle)
 
     return jax.lax.while_loop(lambda bounds: bounds[0] < bounds[1], halved, (low, high))[0]
 

@@ -44,7 +44,7 @@ def regrow(tree: Tree, fraction: Any, *, gradients: Tree, where: Where = None) -
                 "Pass gradients=hp.pruning.dense_gradient(loss, tree)."
             )
         sizes, slopes = jnp.abs(entries.value), jnp.abs(jax.lax.stop_gradient(array_for(site, given, "gradients")))
-        checked = without_nan(jnp.maximum(sizes, slopes), entries.released(), fraction, site)
+        checked = without_nan(jnp.maximum(*widened([sizes, slopes])), entries.released(), fraction, site)
         dropped, mask = _traded(entries, sizes, slopes, checked)
         return jnp.where(dropped, raw_zero(param), param.raw), mask
 

@@ -366,3 +366,10 @@ def test_stateful_nnx_variables_are_refused(option):
     with pytest.raises(TypeError, match="at 'w'.*nnx.with_vars"):
         hp.freeze(model)
     assert hp.freeze(nnx.with_vars(model, hijax=False, ref=False)).w.frozen
+
+
+def test_a_bound_method_reads_when_it_is_called():
+    w = hpx.Param(jnp.array([1.0, 2.0]), constraint=POSITIVE)
+    total = w.sum
+    w[...] = jnp.array([3.0, 4.0])
+    close(total(), 7)

@@ -42,6 +42,7 @@ def test_methods_conversions_and_numpy(kind):
     close([-p, +p, abs(p), np.asarray(p), np.sin(p), jnp.sin(p), list(p)], [-X, X, abs(X), X, np.sin(X), np.sin(X), X])
     assert p.astype(jnp.bfloat16).dtype == jnp.bfloat16
     assert p.tolist() == X.tolist()
+    assert (p.itemsize, p.nbytes) == (4, 16)
     scalar = make(2.5, kind)
     assert (float(scalar), int(scalar), bool(scalar), f"{scalar:.2f}", scalar.item()) == (2.5, 2, True, "2.50", 2.5)
 

@@ -64,7 +64,7 @@ class RefStorage(ArrayStorage):
         if mask is not None:
             mask = as_booleans(mask, value.shape) if rules.dynamic_mask else StaticMask.of(mask, value.shape).pattern
             bits = jnp.where(mask if value.size else True, _HAS_MASK, _HAS_MASK | _MASKED_OUT)
-        flags[...] = flags[...] & _FROZEN | jnp.broadcast_to(bits, flags.shape)
+        flags[...] = flags[...] & _FROZEN | jax.lax.broadcast_to_rank(bits, flags.ndim)
         return leaves, rules
 
     def fork(self, leaves: Leaves) -> Leaves:

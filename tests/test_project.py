@@ -47,3 +47,8 @@ def test_importing_the_library_imports_no_framework():
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "set()\n"
     )
+
+
+def test_no_test_is_named_after_an_address(request):
+    """The parallel workers of `make test` refuse to start unless they all find the same names."""
+    assert [item.nodeid for item in request.session.items if " at 0x" in item.nodeid] == []

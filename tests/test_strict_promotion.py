@@ -81,6 +81,20 @@ def test_a_fixed_point_is_differentiated(dtype):
     close(float(slope), 4, 8 * float(jnp.finfo(dtype).eps))
 
 
+def test_a_fixed_point_has_leaves_of_two_precisions(dtype):
+    def total(a):
+        z = hp.fixed_point(lambda z: [x * y + 1 for x, y in zip(a, z, strict=True)], [0 * x for x in a])
+        return sum(x.astype(float) for x in z)
+
+    slopes = jax.grad(total)([jnp.array(0.5, dtype), jnp.array(0.5, float)])
+    close([float(slope) for slope in slopes], [4, 4], 8 * float(jnp.finfo(dtype).eps))
+
+
+def test_the_body_of_a_fixed_point_stays_strict():
+    with pytest.raises(jax.dtypes.TypePromotionError):
+        hp.fixed_point(lambda z: z / 2 + jnp.ones((), jnp.float16), jnp.zeros((), jnp.float32))
+
+
 def test_covariance(dtype):
     covariance = hp.covariance(lambda w: w[0] ** 2 / 2 + 2 * w[1] ** 2, hp.Param(jnp.ones(3, dtype), mask=[T, T, F]))
     equal(covariance, np.diag([1, 0.25]))

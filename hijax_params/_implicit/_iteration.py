@@ -79,12 +79,6 @@ def _minus(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.subtract, a, b)
 
 
-def _scaled(tree: Tree, scale: Callable[[Any], Any]) -> Tree:
-    """Each leaf is scaled in the precision of the sizes, and comes back in its own."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jax.tree.map(lambda x: scale(x).astype(x.dtype), tree)
-
-
 def _iterate(step: Callable[[Tree], tuple[Tree, Any]], start: Tree, limits: Limits) -> tuple[Tree, FixedPointInfo]:
     """Repeat `step`, which returns the next iterate and the residual of the present one. NaN ends the loop."""
 
@@ -103,6 +97,7 @@ def _iterate(step: Callable[[Tree], tuple[Tree, Any]], start: Tree, limits: Limi
     return x, FixedPointInfo(residual <= limits.tol, steps, residual)
 
 
+@jax.numpy_dtype_promotion("standard")  # leaves and their sizes may differ in precision
 def find_fixed_point(
     fn: Callable[[Tree], Tree], z0: Tree, limits: Limits, solver: Callable[[Any, Tree], Tree] | None
 ) -> tuple[Tree, FixedPointInfo]:
@@ -124,6 +119,7 @@ def find_fixed_point(
     return z, FixedPointInfo(residual <= limits.tol, None, residual)
 
 
+@jax.numpy_dtype_promotion("standard")
 def solve_linear(
     matvec: Callable[[Tree], Tree], b: Tree, limits: Limits, solver: Callable[[Any, Tree], Tree] | str
 ) -> tuple[Tree, FixedPointInfo]:
@@ -133,7 +129,7 @@ def solve_linear(
     exponent = jnp.clip(jnp.frexp(size)[1], jnp.finfo(size.dtype).minexp + 1, jnp.finfo(size.dtype).maxexp - 2)
     unit = jnp.ldexp(jnp.ones_like(size), exponent)
     is_regular = size > 0  # zero gives zero; a NaN or an overflow that came from elsewhere is passed on
-    b = _scaled(b, lambda x: jnp.where(is_regular, x / unit, 0))
+    b = jax.tree.map(lambda x: jnp.where(is_regular, x / unit, 0).astype(x.dtype), b)
     b_size = jnp.where(is_regular, size / unit, 1)
 
     def measured(u: Tree) -> tuple[Tree, Any]:
@@ -165,4 +161,4 @@ def solve_linear(
         u = solver(matvec, b)
         residual = measured(u)[1]
         info = FixedPointInfo(residual <= limits.tol, None, residual)
-    return _scaled(u, lambda x: jnp.where(is_regular, x * unit, size)), info
+    return jax.tree.map(lambda x: jnp.where(is_regular, x * unit, size).astype(x.dtype), u), info

@@ -43,11 +43,8 @@ def with_own_clocks(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
             aged = anatomy.with_clocks(state.inner, [t.astype(dtype) for t, dtype in zip(age, dtypes, strict=True)])
             result = tx.update(grads, aged, params, **extra)
             peers = ~done & jnp.all(state.clocks == age[None], axis=1)
-            return (
-                result,
-                peers,
-                jnp.where(peers[:, None], jnp.array(anatomy.read_clocks(result[1]), clocks.dtype), clocks),
-            )
+            next_clocks = jnp.array(anatomy.read_clocks(result[1]), clocks.dtype)
+            return result, peers, jnp.where(peers[:, None], next_clocks, clocks)
 
         def next_age(carry: Any) -> Any:
             ours, done, clocks = carry

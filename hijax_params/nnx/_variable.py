@@ -153,7 +153,7 @@ class Param(nnx.Param):
             return self._var_metadata[name]
         if not name.startswith("_"):
             param = self._core
-            if name in (*OPTIONS, "trainable", "dtype", "ndim", "size", "sharding"):
+            if name in (*OPTIONS, "trainable", "dtype", "ndim", "size", "itemsize", "nbytes", "sharding"):
                 return getattr(param, name)
             if name in METHODS:
                 return method(name).__get__(self)

@@ -1,16 +1,16 @@
 """Parameters that carry their own training rules, which any `jax.grad` obeys."""
 
-from . import _export, constraints, hooks, pruning  # noqa: F401  (`_export` registers Param with `jax.export`)
+from . import _pickles, constraints, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
 from ._checkpoint import from_state, load, save, to_state
-from ._covariance import covariance
 from ._implicit import custom_gradient, fixed_point
+from ._implicit.uncertainty import covariance
 from ._optimizer import OptimizerState, optimizer
+from ._optimizer.trainer import Trainer
 from ._param import Param
-from ._ravel import ravel
-from ._sites import is_param
-from ._summary import summary
-from ._trainer import Trainer
-from ._tree import combine, freeze, partition, unfreeze, unwrap, wrap
+from ._trees.edits import combine, freeze, partition, unfreeze, unwrap, wrap
+from ._trees.sites import is_param
+from ._trees.tables import summary
+from ._trees.vectors import ravel
 
 __version__ = "0.1.0"
 

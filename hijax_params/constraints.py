@@ -9,13 +9,12 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ._builtin import Builtin, as_number
-from ._compat import Tracer
+from ._jax.tracing import Tracer
+from ._rules.builtin import Builtin, as_number
 
 __all__ = ["Constraint", "custom", "interval", "positive"]
 
@@ -64,7 +63,7 @@ class Constraint(abc.ABC):
                     "a simplex, keep the Param unconstrained and apply the function in the model."
                 )
 
-    def _round_trips(self, value: jax.Array, back: jax.Array) -> Any:
+    def _round_trips(self, value: jax.Array, back: jax.Array) -> jax.Array | bool:
         # An inverse such as sqrt(abs(x)) is finite outside the range too.
         tolerance = math.sqrt(jnp.finfo(value.dtype).eps)
         return isinstance(self, Builtin) or jnp.isclose(back, value, rtol=tolerance, atol=tolerance)

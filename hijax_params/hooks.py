@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from ._builtin import Builtin, as_number
-from ._dtypes import at_least_32_bits
+from ._jax.dtypes import at_least_32_bits
+from ._rules.builtin import Builtin, as_number
+from ._rules.hooked import Hook
 
 __all__ = ["Hook", "clip", "clip_norm", "scale"]
-
-Hook = Callable[[jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -20,6 +20,16 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+
+class _PytreeTypes:
+    def __contains__(self, kind):
+        return jax.tree_util.is_tree_node(kind)
+
+
+# Flax 0.12.12 imports this private name, which jax 0.12.2 has removed. The `flax` extra avoids that pair. CI runs the
+# newest JAX all the same, and with the name back it can test the NNX backend there too.
+vars(jax._src.tree_util).setdefault("_registry", _PytreeTypes())
+
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
 hypothesis.settings.register_profile("quick", max_examples=25, derandomize=True, **_COMMON)
 hypothesis.settings.register_profile("long", max_examples=500, derandomize=False, print_blob=True, **_COMMON)

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .. import _paths
+from .._trees import paths as _paths
 from .tensors import DTYPES, Tensor, new_bytes, to_host
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library too

@@ -12,12 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .. import _builtin, _compat, _paths
-from .._frameworks import load_backends
+from .._jax import tracing
 from .._optimizer import OptimizerState, Seat
-from .._param import Param
-from .._sites import Tree
-from . import container, manifest, walk
+from .._param import Param, refs_of
+from .._rules import builtin
+from .._trees import paths as _paths
+from .._trees.frameworks import load_backends
+from .._trees.sites import Tree
+from .._trees.walk import unboxed
+from . import container, manifest
+from . import nodes as kinds
 from .manifest import Node
 from .tensors import DTYPES, Tensor
 
@@ -71,20 +75,20 @@ class _Describer:
                 "which is the limit. Flatten it, and check that it does not contain itself."
             )
         with _paths.at(manifest.join(keys)):
-            content, _ = walk.unboxed(boxed)
-            branch = walk.branch(content)
+            content, _ = unboxed(boxed)
+            branch = kinds.branch(content)
             if branch is None:
                 node = self._leaf(content, manifest.join(keys))
         if branch is not None:
             node = self._branch(content, branch[0], keys)
-        identity = walk.identity(boxed, content)
+        identity = kinds.identity(boxed, content)
         if identity is None and node["kind"] == "object" and not isinstance(content, tuple):
             identity = id(content)  # a module that is used twice
         if identity is not None:
             self._share(node, "shared", identity, boxed)
         return node
 
-    def _branch(self, content: Any, children: walk.Children, keys: tuple[Any, ...]) -> Node:
+    def _branch(self, content: Any, children: kinds.Children, keys: tuple[Any, ...]) -> Node:
         if content is None or isinstance(content, optax.MaskedNode):
             return {"kind": "none" if content is None else "absent"}
         if len(dict(children)) != len(children):
@@ -111,9 +115,9 @@ class _Describer:
             return self._param(leaf, path)
         if type(leaf) is str or (type(leaf) is int and not -(2**63) <= leaf < 2**63):
             return {"kind": "literal", "value": leaf}
-        if (text := walk.external_text(leaf)) is not None:
+        if (text := kinds.external_text(leaf)) is not None:
             return {"kind": "external", "text": text}
-        if isinstance(leaf, walk.ARRAYS + walk.NUMBERS) or _compat.is_ref(leaf):
+        if isinstance(leaf, kinds.ARRAYS + kinds.NUMBERS) or tracing.is_ref(leaf):
             return self._array(leaf, path)
         raise TypeError(
             f"a {type(leaf).__name__} cannot be saved: leaves are Params, arrays, numbers, strings and functions. "
@@ -127,10 +131,10 @@ class _Describer:
             raise TypeError("a NumPy masked array would lose its mask. Save its `.data` and its `.mask`.")
         if isinstance(leaf, np.ndarray | np.generic):
             node["form"] = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
-        elif isinstance(leaf, walk.NUMBERS):
+        elif isinstance(leaf, kinds.NUMBERS):
             dtype = next(dtype for kind, dtype in _NUMBER_DTYPES.items() if isinstance(leaf, kind))
             node["form"], leaf = "python", np.asarray(leaf, dtype)
-        elif _compat.is_ref(leaf):
+        elif tracing.is_ref(leaf):
             node["form"] = "ref"
         elif jax.typeof(leaf).weak_type:
             node["form"] = "weak"
@@ -138,7 +142,7 @@ class _Describer:
         def current() -> Any:
             return leaf[...] if node["form"] == "ref" else leaf
 
-        if not walk.is_key_array(leaf):
+        if not kinds.is_key_array(leaf):
             self._tensor(node, "tensor", path, leaf, current)
             return node
         node["key"], data = jax.random.key_impl(current()), jax.random.key_data(current())
@@ -166,7 +170,7 @@ class _Describer:
                 node["mask_for"] = static.value_shape
         elif param.dynamic_mask or param.mask is not None:
             self._tensor(node, "mask", path, jax.ShapeDtypeStruct(param.shape, bool), lambda: _mask(param))
-        if (ref := walk.in_place(param)) is not None:
+        if (ref := next(iter(refs_of(param)), None)) is not None:
             self._share(node, "shared_value", id(ref), ref)
         return node
 
@@ -191,13 +195,13 @@ def _mask(param: Param) -> jax.Array:
 
 
 def _function(function: Any) -> Any:
-    if isinstance(function, _builtin.Builtin):
-        return _builtin.to_spec(function)
+    if isinstance(function, builtin.Builtin):
+        return [function.name, *map(repr, __import__("dataclasses").astuple(function))]
     return {"own": getattr(function, "__name__", type(function).__name__.lstrip("_").lower())}
 
 
 def _require_numbers(leaf: Any) -> None:
-    if isinstance(leaf, _compat.Tracer):
+    if isinstance(leaf, tracing.Tracer):
         raise TypeError("the value is traced. Save outside jit, grad and other transforms.")
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise TypeError("the value is only a shape, and has no numbers to save.")

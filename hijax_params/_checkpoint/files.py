@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from .._sites import Tree
+from .._trees.sites import Tree
 from . import container, manifest
 from .atomic import replacing
 from .describe import describe

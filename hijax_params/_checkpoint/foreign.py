@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _compat
-from .._frameworks import load_backends
+from .._jax import tracing
 from .._param import Param
-from .._sites import Tree
-from . import walk
+from .._trees.frameworks import load_backends
+from .._trees.sites import Tree
+from .._trees.walk import unboxed
+from . import nodes as kinds
 from .manifest import Node, join
 from .restore import Keys, places, restore
 from .tensors import Tensor, fits_jax
@@ -33,9 +34,9 @@ def restore_foreign(tensors: Mapping[str, Tensor], like: Tree) -> Tree:
         if name is not None:
             nodes[keys] = _array(name, tensors)
             claims[name] += 1
-        elif not (isinstance(leaf, (Param, *walk.ARRAYS, float, complex)) or _compat.is_ref(leaf)):
+        elif not (isinstance(leaf, (Param, *kinds.ARRAYS, float, complex)) or tracing.is_ref(leaf)):
             nodes[keys] = {"kind": "kept"}  # a function, a flag or a size: nothing that such a file holds
-        if (identity := walk.identity(boxed, leaf)) is not None:
+        if (identity := kinds.identity(boxed, leaf)) is not None:
             tied[identity].append(keys)
     for group, members in enumerate(tied.values()):
         # Other tools store tied weights once, or as equal copies.
@@ -58,7 +59,7 @@ def _equal(first: Node, second: Node, tensors: Mapping[str, Tensor]) -> bool:
 
 
 def _mirror(like: Any, keys: Keys, nodes: Mapping[Keys, Node]) -> Node | None:
-    branch = walk.branch(walk.unboxed(like)[0])
+    branch = kinds.branch(unboxed(like)[0])
     if branch is None:
         return nodes.get(keys)
     children = [[key, _mirror(child, (*keys, key), nodes)] for key, child in branch[0]]

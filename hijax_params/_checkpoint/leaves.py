@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _builtin, _hitype
-from .._masks import StaticMask
-from .._options import OPTIONS
-from .._param import Param, from_leaves, from_raw
-from . import walk
+from .._param import Param, from_leaves, from_raw, refs_of
+from .._param.options import OPTIONS
+from .._rules import builtin
+from .._rules.masks import StaticMask
+from .._storage import hitype
+from . import nodes as kinds
 from .container import damaged
 from .manifest import Node
 from .tensors import DTYPES, Tensor, fits_jax, sharding_of, text, to_device, to_host
@@ -45,7 +46,7 @@ class LeafPlanner:
         if node["kind"] == "external":
             if like is NO_LIKE:
                 raise Mismatch(f"a checkpoint holds no code ({node['text']}), so this must come from `like`")
-            if walk.external_text(like) != node["text"]:
+            if kinds.external_text(like) != node["text"]:
                 raise Mismatch(f"{node['text']} in the checkpoint, {_text_of(like)} in `like`")
             return lambda: like
         if node["kind"] == "literal":
@@ -54,7 +55,7 @@ class LeafPlanner:
             return lambda: node["value"]
         if like is not NO_LIKE:
             self._compare(node, like)
-        if (ref := walk.in_place(like)) is not None:
+        if (ref := next(iter(refs_of(like)), None)) is not None:
             source = next((field, node[field]) for field in ("shared_value", "shared", "tensor") if field in node)
             if self._sources.setdefault(id(ref), source) != source:
                 raise Mismatch("`like` has this Ref in another place too, but the checkpoint has two separate values")
@@ -64,12 +65,12 @@ class LeafPlanner:
 
     def _compare(self, node: Node, like: Any) -> None:
         dtype, shape = self._type(node)
-        if isinstance(like, (Param, *walk.ARRAYS)) or walk.in_place(like) is not None:
+        if isinstance(like, (Param, *kinds.ARRAYS)) or bool(refs_of(like)):
             # A step count starts as a Python number and leaves jit as an array, so only its kind can be compared.
             same_dtype = _kind(dtype) == _kind(like.dtype) if node.get("form") == "python" else _same(dtype, like.dtype)
             fits = same_dtype and shape == like.shape
         else:
-            fits = isinstance(like, walk.NUMBERS) and shape == () and _kind(dtype) == _kind(np.dtype(type(like)))
+            fits = isinstance(like, kinds.NUMBERS) and shape == () and _kind(dtype) == _kind(np.dtype(type(like)))
             fits |= type(like) in (int, float) and shape == () and _kind(dtype) in ("integer", "floating")
         if not fits:
             raise Mismatch(f"{text(dtype, shape)} in the checkpoint, {_text_of(like)} in `like`")
@@ -85,14 +86,14 @@ class LeafPlanner:
         return keys.dtype, keys.shape
 
     def _array(self, node: Node, like: Any) -> Build:
-        tensor, form, ref = self.tensors[node["tensor"]], node["form"], walk.in_place(like)
+        tensor, form, ref = self.tensors[node["tensor"]], node["form"], next(iter(refs_of(like)), None)
         if form in ("python", "numpy_scalar") and tensor.shape:
             raise damaged("a scalar has axes")
         if form == "python" and ref is None and sharding_of(like) is None:
             return lambda: to_host(tensor.fetch()).item()
         if form == "python":
             return self._placed(lambda: jnp.asarray(to_host(tensor.fetch()).item(), like.dtype), like)
-        on_host = form.startswith("numpy") if like is NO_LIKE or type(like) in walk.NUMBERS else _is_numpy(like)
+        on_host = form.startswith("numpy") if like is NO_LIKE or type(like) in kinds.NUMBERS else _is_numpy(like)
         if on_host and "key" not in node:
             is_scalar = form == "numpy_scalar" or isinstance(like, np.generic)
             return lambda: np.require(to_host(tensor.fetch()), requirements="W")[() if is_scalar else ...]
@@ -109,7 +110,7 @@ class LeafPlanner:
     def _placed(self, read: Build, like: Any) -> Build:
         def build() -> Any:
             array = to_device(read(), sharding_of(like))
-            if walk.in_place(like) is None:
+            if not refs_of(like):
                 return array
             self.assignments.append(lambda: like.__setitem__(..., array))
             return like
@@ -117,14 +118,14 @@ class LeafPlanner:
         return build
 
     def _param(self, node: Node, like: Any) -> Build:
-        is_in_place = isinstance(like, Param) and walk.in_place(like) is not None
+        is_in_place = isinstance(like, Param) and bool(refs_of(like))
         tensor = self.tensors[node["raw" if "raw" in node else "tensor"]]
         value = self.tensors[node["tensor"]]
         if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
             raise damaged("a value and its raw numbers differ in shape or dtype")
         if node.get("form") != "python":
             _require_jax_dtype(tensor)
-        if walk.in_place(like) is not None and not is_in_place:
+        if bool(refs_of(like)) and not is_in_place:
             raise Mismatch('a Param in the checkpoint, a bare Ref in `like`. Use a Param with storage="ref" there')
         options = self._options(node, like)
         if is_in_place:
@@ -137,7 +138,7 @@ class LeafPlanner:
                     )
         static = like._rules.mask if node.get("foreign") else None
         mask_for = tuple(node.get("mask_for", tensor.shape if static is None else static.value_shape))
-        sharding = sharding_of(_hitype.unbox(like._storage.like(like._leaves)) if isinstance(like, Param) else like)
+        sharding = sharding_of(hitype.unbox(like._storage.like(like._leaves)) if isinstance(like, Param) else like)
 
         def build() -> Param:
             numbers = tensor.fetch()
@@ -161,7 +162,7 @@ class LeafPlanner:
                     raise damaged("Params that share a value differ in shape, dtype or storage")
                 param = from_leaves(param._rules, (first._leaves[0], *param._leaves[1:]))
             # Waiting frees the temporary arrays. A Ref can only be waited for by reading it.
-            jax.block_until_ready(param if walk.in_place(param) is None else param.frozen)
+            jax.block_until_ready(param if not refs_of(param) else param.frozen)
             return param
 
         return build
@@ -180,9 +181,9 @@ class LeafPlanner:
 
 def _function(spec: Any, name: str, like: Any) -> Any:
     if not isinstance(spec, dict):
-        return spec and _builtin.from_spec(spec)
+        return spec and builtin.named(*spec)
     function = getattr(like, name) if isinstance(like, Param) else None
-    if function is None or isinstance(function, _builtin.Builtin):
+    if function is None or isinstance(function, builtin.Builtin):
         raise Mismatch(
             f"it was saved with your own {name} ({spec['own']}), and a checkpoint holds no code. "
             f"Pass like= with a Param that has this {name} here"
@@ -237,11 +238,11 @@ def _same(saved: Any, dtype: Any) -> bool:
 
 
 def _kind(dtype: Any) -> str | None:
-    kinds = ("bool", "integer", "floating", "complexfloating")
-    return next((kind for kind in kinds if jnp.issubdtype(dtype, getattr(jnp, kind))), None)
+    names = ("bool", "integer", "floating", "complexfloating")
+    return next((kind for kind in names if jnp.issubdtype(dtype, getattr(jnp, kind))), None)
 
 
 def _text_of(leaf: Any) -> str:
     if hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type):
         return text(leaf.dtype, leaf.shape)
-    return walk.external_text(leaf) or f"a value of type {type(leaf).__name__}"
+    return kinds.external_text(leaf) or f"a value of type {type(leaf).__name__}"

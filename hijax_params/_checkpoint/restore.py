@@ -15,14 +15,17 @@ from typing import Any
 import numpy as np
 import optax
 
-from .. import _paths
-from .._frameworks import load_backends
-from .._masks import StaticMask
 from .._optimizer import Layout, OptimizerState, Seat
-from .._rules import Rules
-from .._sites import Tree
+from .._param import refs_of
+from .._rules.masks import StaticMask
+from .._rules.rules import Rules
 from .._storage import storage_for
-from . import manifest, walk
+from .._trees import paths as _paths
+from .._trees.frameworks import box_for, load_backends
+from .._trees.sites import Tree
+from .._trees.walk import unboxed
+from . import manifest
+from . import nodes as kinds
 from .leaves import NO_LIKE, Build, LeafPlanner, Mismatch
 from .manifest import Node, join
 from .tensors import Tensor
@@ -78,7 +81,7 @@ class _Planner:
         return lambda: None
 
     def plan(self, node: Node, boxed: Any, keys: Keys) -> Build:
-        like, close = walk.unboxed(boxed)
+        like, close = unboxed(boxed)
         problems, reads = len(self.problems), len(self.reads)
         content = self._content(node, like, keys)
         if len(self.problems) > problems and self._is_relaid(node, like, keys):
@@ -87,18 +90,18 @@ class _Planner:
             content = alone._content(node, NO_LIKE, keys)
             if not alone.problems:
                 del self.problems[problems:]
-        if walk.in_place(like) is not None:
+        if bool(refs_of(like)):
             self.reads.append((0, content))
             return lambda: boxed
 
         # A leaf is shared as it was when saved. A container is shared only if `like` shares it too.
         group = (node["shared"], id(like) if "children" in node else None) if "shared" in node else None
-        if group is None and "tensor" in node and walk.is_box(boxed):
+        if group is None and "tensor" in node and box_for(boxed):
             group = self._tie(node, boxed, keys)
         content = self._once(group, content)
         if "tensor" in node:
             self.reads.append((self.leaves.tensors[node["tensor"]].nbytes, content))
-        return self._once((group, type(boxed)) if group and walk.is_box(boxed) else None, lambda: close(content()))
+        return self._once((group, type(boxed)) if group and box_for(boxed) else None, lambda: close(content()))
 
     def _tie(self, node: Node, variable: Any, keys: Keys) -> tuple[Any, ...]:
         """A model that went through `jax.jit` is saved with copies of a shared variable. `like` ties them again."""
@@ -126,7 +129,7 @@ class _Planner:
 
     def _content(self, node: Node, like: Any, keys: Keys) -> Build:
         kind, is_branch = node["kind"], "children" in node or node["kind"] in _EMPTY
-        branch = None if like is NO_LIKE else walk.branch(like)
+        branch = None if like is NO_LIKE else kinds.branch(like)
         if like is NO_LIKE and is_branch:
             return self._alone(node, keys)
         if kind == "optimizer" and isinstance(like, OptimizerState):
@@ -165,7 +168,7 @@ class _Planner:
             return lambda: {key: build() for key, build in builds.items()}
         return lambda: _PLAIN[kind](build() for build in builds.values())
 
-    def _children(self, saved: list[tuple[Any, Node]], given: walk.Children, keys: Keys) -> list[Build]:
+    def _children(self, saved: list[tuple[Any, Node]], given: kinds.Children, keys: Keys) -> list[Build]:
         # Containers disagree on whether an index is 0 or "0", so that counts only where it tells two children apart.
         label = str if all(len({str(key) for key, _ in side}) == len(side) for side in (saved, given)) else repr
         unused = {label(key): (key, child) for key, child in saved}
@@ -222,8 +225,8 @@ class _Planner:
 
 def places(boxed: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Any]]:
     """The keys of each leaf of a user's tree, with the leaf in its box and out of it."""
-    content, _ = walk.unboxed(boxed)
-    branch = walk.branch(content)
+    content, _ = unboxed(boxed)
+    branch = kinds.branch(content)
     if branch is None:
         yield keys, boxed, content
     for key, child in branch[0] if branch else ():

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._sites import Tree
+from .._trees.sites import Tree
 from . import manifest
 from .describe import describe
 from .files import loading

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._masks import Shape
+from .._jax.types import Shape
 
 # fmt: off
 _NAMES = (

@@ -1,7 +1,7 @@
 """Custom and implicit derivatives of functions that close over parameters."""
 
-from ._custom_gradient import custom_gradient
-from ._fixed_point import fixed_point
-from ._lifted import Lifted
+from .custom import custom_gradient
+from .equilibrium import fixed_point
+from .lifted import Lifted
 
 __all__ = ["Lifted", "custom_gradient", "fixed_point"]

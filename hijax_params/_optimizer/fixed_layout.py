@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from .._param import Param
-from .._sites import Sites, Tree
+from .._trees.sites import Sites, Tree
 from .own_clocks import with_own_clocks
 from .state import OptimizerState
 from .wrapper import Optimizer, as_transformation, optimizer

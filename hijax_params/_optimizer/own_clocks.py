@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .._compat import Tracer
+from .._jax.tracing import Tracer
 from . import anatomy
 from .view import is_absent
 

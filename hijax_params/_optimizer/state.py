@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .._masks import Shape
-from .._rules import Rules
-from .._sharding import sharded_like
+from .._jax.sharding import sharded_like
+from .._jax.types import Shape
+from .._rules.rules import Rules
 from .._storage import storage_for
 from . import anatomy
 from .view import View

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .. import _paths
-from .._frameworks import is_site
-from .._hold import select
-from .._masks import broadcasts
-from .._param import Param, from_leaves
-from .._rules import Rules
-from .._sites import Site, Sites, Tree, open_node
+from .._param import Param, like, pattern_of, refs_of, rules_of, trained, with_trained
+from .._rules.hold import select
+from .._rules.masks import broadcasts
+from .._rules.rules import Rules
 from .._storage import storage_for
+from .._trees import paths as _paths
+from .._trees.frameworks import is_site
+from .._trees.sites import Site, Sites, Tree, open_node
 
 # Not None, which some of optax takes for a leaf. Not `optax.MaskedNode`, which costs each jitted step a Python call.
 ABSENT = ()
@@ -50,8 +50,7 @@ class View:
                 self.arrays[i] = site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw
 
     def rules(self, i: int) -> Rules:
-        leaf = self.sites.all[i].leaf
-        return leaf._rules if isinstance(leaf, Param) else Rules.of()
+        return rules_of(self.sites.all[i].leaf)
 
     def _tree(self, arrays: Sequence[Any]) -> Tree:
         pairs = zip(arrays, self.trainable, strict=True)
@@ -79,13 +78,13 @@ class View:
             grad = open_node(node)
             if array is None or grad is None:
                 arrays.append(None if array is None else jnp.zeros_like(array))
-            elif isinstance(grad, Param) and grad._leaves[0] is None:
+            elif isinstance(grad, Param) and like(grad) is None:
                 raise ValueError(
                     f"the gradient of the trainable Param at {self.sites.all[i].path!r} is None. Equinox's filters do "
                     'that to storage="hijax": use another storage, or freeze the Param if it is not to train.'
                 )
-            elif isinstance(grad, Param) and _same_layout(grad._rules, self.rules(i)):
-                arrays.append(grad._storage.trained(grad._leaves, grad._rules))
+            elif isinstance(grad, Param) and _same_layout(rules_of(grad), self.rules(i)):
+                arrays.append(trained(grad))
             else:
                 dense = grad.raw if isinstance(grad, Param) else jnp.asarray(grad)
                 arrays.append(storage_for(self.rules(i)).to_trained(dense, self.rules(i)))
@@ -137,7 +136,7 @@ def _no_change(leaf: Any) -> Any:
 
 def _fitting(update: Any, site: Site) -> Any:
     """Adding an update of another shape would broadcast the parameter. Only here, as DP-SGD takes stacked gradients."""
-    leaf = site.leaf._leaves[0] if isinstance(site.leaf, Param) else site.leaf
+    leaf = trained(site.leaf) if isinstance(site.leaf, Param) else site.leaf
     if not broadcasts(np.shape(update), np.shape(leaf)):
         raise ValueError(
             f"the update for {site.path!r} has shape {np.shape(update)}, but the parameter has {np.shape(leaf)}. "
@@ -146,12 +145,11 @@ def _fitting(update: Any, site: Site) -> Any:
     return update
 
 
-def _refilled(site: Site, trained: Any | None, other: Callable[[Any], Any]) -> Any:
-    """The site's node with `trained` as the leaf that trains, and `other` applied to the remaining leaves."""
+def _refilled(site: Site, array: Any | None, other: Callable[[Any], Any]) -> Any:
+    """The site's node with `array` as the leaf that trains, and `other` applied to the remaining leaves."""
     if not isinstance(site.leaf, Param):
-        return site.close(trained)
-    first, *rest = site.leaf._leaves
-    return site.close(from_leaves(site.leaf._rules, (other(first) if trained is None else trained, *map(other, rest))))
+        return site.close(array)
+    return site.close(with_trained(site.leaf, other(trained(site.leaf)) if array is None else array, other))
 
 
 def _same_layout(a: Rules, b: Rules) -> bool:
@@ -159,16 +157,15 @@ def _same_layout(a: Rules, b: Rules) -> bool:
 
 
 def _trained(param: Param) -> tuple[Any, Any]:
-    storage, leaves, rules = param._storage, param._leaves, param._rules
-    if storage.in_place:
+    if refs_of(param):
         raise TypeError(
             'hp.optimizer returns updates, but a Param with storage="ref" is updated in place. '
             'Use hp.Trainer(tx, params), or hp.wrap(params, storage="array").'
         )
-    if rules.frozen:
+    if param.frozen:
         return None, None
-    trainable = storage.trainable(leaves, rules)
-    return storage.trained(leaves, rules), None if storage.packs_trainable else trainable
+    trainable = pattern_of(param)
+    return trained(param), None if storage_for(rules_of(param)).packs_trainable else trainable
 
 
 def _refuse_shared(sites: Sites) -> None:

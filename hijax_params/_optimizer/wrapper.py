@@ -8,7 +8,7 @@ from typing import Any
 
 import optax
 
-from .._sites import Tree
+from .._trees.sites import Tree
 from . import anatomy, state
 from .state import OptimizerState
 from .view import View

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from .._rules import CALLER_DEPENDENT, Rules
-from .array import ArrayStorage, Leaves
+from .._rules.rules import CALLER_DEPENDENT, Rules
+from .array import ArrayStorage
+from .base import Leaves, Storage
 from .compact import CompactStorage
 from .dynamic import DynamicMaskStorage
 from .hijax import HijaxStorage
 from .ref import RefStorage
 
-__all__ = ["NAMES", "ArrayStorage", "Leaves", "storage_for", "takes_dynamic_masks"]
+__all__ = ["NAMES", "Leaves", "Storage", "storage_for", "takes_dynamic_masks"]
 
 _REF = RefStorage()
 
 # By name, and by whether the mask is dynamic.
-_STORAGES: dict[tuple[str, bool], ArrayStorage] = {
+_STORAGES: dict[tuple[str, bool], Storage] = {
     ("array", False): ArrayStorage(),
     ("array", True): DynamicMaskStorage(),
     ("hijax", False): HijaxStorage(),
@@ -23,14 +24,14 @@ _STORAGES: dict[tuple[str, bool], ArrayStorage] = {
     ("compact", False): CompactStorage(),
 }
 NAMES = tuple(dict.fromkeys(name for name, _ in _STORAGES))
-CALLER_DEPENDENT.update(name for (name, _), s in _STORAGES.items() if type(s).flatten is not ArrayStorage.flatten)
+CALLER_DEPENDENT.update(key for key, storage in _STORAGES.items() if type(storage).flatten is not Storage.flatten)
 
 
 def takes_dynamic_masks(name: str) -> bool:
     return (name, True) in _STORAGES
 
 
-def storage_for(rules: Rules) -> ArrayStorage:
+def storage_for(rules: Rules) -> Storage:
     try:
         return _STORAGES[rules.storage, rules.dynamic_mask]
     except KeyError:

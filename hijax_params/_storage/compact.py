@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from .._hold import hold
-from .._masks import Shape, StaticMask
-from .._rules import NOTHING, Rules
-from .._sharding import explicit_spec, lookup_spec, with_spec
-from .._slicing import SlicedMaskError
-from .array import ArrayStorage, Leaves, Present
+from .._jax.sharding import explicit_spec, lookup_spec, with_spec
+from .._jax.types import Shape
+from .._rules.hold import hold
+from .._rules.masks import MaskLike, StaticMask
+from .._rules.rules import NOTHING, Rules
+from .._rules.slicing import SlicedMaskError
+from .base import Leaves, Present, Storage
 
 
 class _Layout:
@@ -54,27 +55,27 @@ class _Layout:
             return False
         return entries == (len(self.indices[0]), *(size for axis, size in enumerate(held) if axis not in self.picked))
 
-    def _picked_first(self, dense: Any) -> Any:
+    def _picked_first(self, dense: jax.Array) -> jax.Array:
         return jnp.moveaxis(jnp.atleast_1d(dense), self.picked, self.front)
 
-    def gather(self, dense: Any) -> Any:
+    def gather(self, dense: jax.Array) -> jax.Array:
         """The trainable leaf. It is split along the axes that stay whole, as the value is, and not along its rows."""
         moved = self._picked_first(dense)
         spec = (None, *explicit_spec(moved)[len(self.picked) :])
         return with_spec(lambda x: x.at[self.indices].get(unique_indices=True, indices_are_sorted=True), spec, moved)
 
-    def scatter(self, dense: Any, entries: Any) -> Any:
+    def scatter(self, dense: jax.Array, entries: jax.Array) -> jax.Array:
         moved = _with_rows(self._picked_first(dense), self.indices, entries)
         return jnp.moveaxis(moved, self.front, self.picked).reshape(dense.shape)
 
-    def scatter_leading(self, dense: Any, entries: Any) -> Any:
+    def scatter_leading(self, dense: jax.Array, entries: jax.Array) -> jax.Array:
         """`scatter`, for arrays that have further axes after the value's."""
         scatter = self.scatter
         for _ in range(dense.ndim - len(self.value_shape)):
             scatter = jax.vmap(scatter, -1, -1)
         return scatter(dense, entries)
 
-    def rows(self, entries: Any, held_rows: Any, ids: Any) -> Any:
+    def rows(self, entries: jax.Array, held_rows: jax.Array, ids: jax.Array) -> jax.Array:
         """`value[ids]`, from `held_rows = held[ids]`, at a cost that follows the number of ids."""
         if not self.entries_shape[0]:
             return held_rows
@@ -87,8 +88,8 @@ class _Layout:
         return jnp.where(jnp.moveaxis(chosen, source, target), jnp.moveaxis(found, source, target), held_rows)
 
 
-def _with_rows(dense: Any, indices: tuple[np.ndarray, ...], rows: Any) -> Any:
-    def replaced(dense: Any, rows: Any) -> Any:
+def _with_rows(dense: jax.Array, indices: tuple[np.ndarray, ...], rows: jax.Array) -> jax.Array:
+    def replaced(dense: jax.Array, rows: jax.Array) -> jax.Array:
         return dense.at[indices].set(rows, unique_indices=True, indices_are_sorted=True)
 
     spec = explicit_spec(dense)
@@ -106,11 +107,11 @@ def _layout(rules: Rules) -> _Layout:
     return _LAYOUTS[rules.mask]
 
 
-class CompactStorage(ArrayStorage):
+class CompactStorage(Storage):
     keys = ("trainable", "held")
     packs_trainable = True
 
-    def pack(self, raw: Any, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+    def pack(self, raw: jax.Array, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
         if mask is None:
             raise ValueError(
                 'storage="compact" keeps the entries that a mask selects apart, but there is no mask. '
@@ -121,23 +122,23 @@ class CompactStorage(ArrayStorage):
         held = hold(raw, rules.replace(frozen=False).trainable(raw))
         return self.with_raw((), rules, held), rules
 
-    def with_raw(self, leaves: Leaves, rules: Rules, raw: Any) -> Leaves:
+    def with_raw(self, leaves: Leaves, rules: Rules, raw: jax.Array) -> Leaves:
         layout = _layout(rules)
         if isinstance(raw, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(layout.entries_shape, raw.dtype), raw
         assert rules.mask is not None
         return layout.gather(raw), jnp.where(rules.mask.pattern, 0, raw)
 
-    def with_mask(self, leaves: Leaves, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+    def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
         return self.pack(self.unpack(leaves, rules), rules, mask)
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         return hold(leaves[0], NOTHING if rules.frozen else None), hold(leaves[1], NOTHING)
 
-    def like(self, leaves: Leaves) -> Any:
+    def like(self, leaves: Leaves) -> jax.Array:
         return leaves[1]
 
-    def unpack(self, leaves: Leaves, rules: Rules) -> Any:
+    def unpack(self, leaves: Leaves, rules: Rules) -> jax.Array:
         (entries, held), layout = leaves, _layout(rules)
         if isinstance(held, jax.ShapeDtypeStruct):
             return held
@@ -152,13 +153,13 @@ class CompactStorage(ArrayStorage):
             scatter = jax.vmap(scatter)
         return scatter(held, entries)
 
-    def raw(self, leaves: Leaves, rules: Rules) -> Any:
+    def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return self.unpack(self.guard(leaves, rules), rules)
 
     def _whole(self, leaves: Leaves, rules: Rules) -> bool:
         return leaves[1].ndim > 0 and _layout(rules).fits(leaves[0].shape, leaves[1].shape)
 
-    def take(self, leaves: Leaves, rules: Rules, index: Any, present: Present) -> Any | None:
+    def take(self, leaves: Leaves, rules: Rules, index: object, present: Present) -> jax.Array | None:
         ids, *rest = index if isinstance(index, tuple) and index else (index,)
         if not (_is_integers(ids) and all(isinstance(part, slice) or part is ... for part in rest)):
             return None
@@ -168,14 +169,14 @@ class CompactStorage(ArrayStorage):
         ids = jnp.asarray(ids)
         constrain = rules.constraint.forward if rules.constraint else lambda rows: rows
 
-        def look_up(entries: Any, held: Any, ids: Any) -> Any:
+        def look_up(entries: jax.Array, held: jax.Array, ids: jax.Array) -> jax.Array:
             return _layout(rules).rows(entries, hold(constrain(held[ids]), NOTHING), ids)
 
         spec = lookup_spec(held, ids)
         rows = with_spec(look_up, spec, present(entries), jnp.asarray(held), ids)
         return rows[(*[slice(None)] * ids.ndim, *rest)]
 
-    def matmul(self, leaves: Leaves, rules: Rules, other: Any, present: Present) -> Any | None:
+    def matmul(self, leaves: Leaves, rules: Rules, other: ArrayLike, present: Present) -> jax.Array | None:
         layout = _layout(rules)
         is_row_masked_matrix = len(layout.shape) == 2 and layout.picked == (0,) and self._whole(leaves, rules)
         if not is_row_masked_matrix or rules.constraint is not None or getattr(other, "ndim", 0) not in (1, 2):
@@ -184,18 +185,18 @@ class CompactStorage(ArrayStorage):
         # The same operator as on the dense table, with the trainable rows of the product replaced.
         return _with_rows(jnp.matmul(held, other), layout.indices, present(entries) @ other)
 
-    def trained(self, leaves: Leaves, rules: Rules) -> Any:
+    def trained(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return leaves[0]
 
-    def to_trained(self, raw: Any, rules: Rules) -> Any:
+    def to_trained(self, raw: jax.Array, rules: Rules) -> jax.Array:
         return _layout(rules).gather(raw)
 
-    def from_trained(self, trained: Any, rules: Rules) -> Any:
+    def from_trained(self, trained: jax.Array, rules: Rules) -> jax.Array:
         layout = _layout(rules)
         return layout.scatter(jnp.zeros(layout.value_shape, trained.dtype), trained)
 
 
-def _is_integers(ids: Any) -> bool:
+def _is_integers(ids: object) -> bool:
     if isinstance(ids, jax.Array | np.ndarray | np.generic):
         return jnp.issubdtype(ids.dtype, jnp.integer)
     return type(ids) is int

@@ -9,17 +9,18 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _compat
-from .._hold import hold
-from .._masks import StaticMask, as_booleans
-from .._rules import Rules
-from .array import ArrayStorage, Leaves
+from .._jax import callers
+from .._jax.tracing import Tracer, is_ref
+from .._jax.types import Booleans
+from .._rules.hold import hold
+from .._rules.masks import MaskLike, StaticMask, as_booleans
+from .._rules.rules import Rules
+from .base import Leaves, Storage
 
 _MASKED_OUT, _FROZEN, _HAS_MASK = np.uint8(1), np.uint8(2), np.uint8(4)
 
@@ -28,17 +29,19 @@ _FORKS: dict[int, tuple[int, int]] = {}
 _SERIAL = itertools.count(1)
 
 
-def is_superseded(leaves: Leaves, by: Iterable[Any]) -> bool:
+def is_superseded(leaves: Leaves, by: Iterable[object]) -> bool:
     """Whether one of the Refs `by` holds flags for the same value that were made later, as by `hp.freeze`."""
     _, made = _FORKS.get(id(leaves[1]), (None, 0))
     return any(value == id(leaves[0]) and later > made for value, later in (_FORKS.get(id(x), (None, 0)) for x in by))
 
 
-class RefStorage(ArrayStorage):
+class RefStorage(Storage):
     keys = ("value", "flags")
-    in_place = True
 
-    def pack(self, raw: Any, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+    def refs(self, leaves: Leaves) -> Leaves:
+        return leaves
+
+    def pack(self, raw: jax.Array, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
         if isinstance(raw, jax.ShapeDtypeStruct):
             raise TypeError('storage="ref" needs numbers, but the value is only a shape. Convert it once it has them.')
         # An empty value still has a flag.
@@ -48,7 +51,7 @@ class RefStorage(ArrayStorage):
         self.with_frozen(leaves, rules, rules.frozen)
         return leaves, rules.replace(frozen=False)
 
-    def with_raw(self, leaves: Leaves, rules: Rules, raw: Any) -> Leaves:
+    def with_raw(self, leaves: Leaves, rules: Rules, raw: jax.Array) -> Leaves:
         # An assignment is state, as running statistics are: no derivative flows through it.
         leaves[0][...] = jax.lax.stop_gradient(raw)
         return leaves
@@ -58,9 +61,9 @@ class RefStorage(ArrayStorage):
         flags[...] = flags[...] | _FROZEN if frozen else flags[...] & ~_FROZEN
         return leaves, rules
 
-    def with_mask(self, leaves: Leaves, rules: Rules, mask: Any) -> tuple[Leaves, Rules]:
+    def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
         value, flags = leaves
-        bits: Any = np.uint8(0)
+        bits: jax.Array | np.uint8 = np.uint8(0)
         if mask is not None:
             mask = as_booleans(mask, value.shape) if rules.dynamic_mask else StaticMask.of(mask, value.shape).pattern
             bits = jnp.where(mask if value.size else True, _HAS_MASK, _HAS_MASK | _MASKED_OUT)
@@ -69,7 +72,7 @@ class RefStorage(ArrayStorage):
 
     def fork(self, leaves: Leaves) -> Leaves:
         flags = jax.new_ref(leaves[1][...])
-        if not isinstance(flags, _compat.Tracer):
+        if not isinstance(flags, Tracer):
             _FORKS[id(flags)] = id(leaves[0]), next(_SERIAL)
             weakref.finalize(flags, _FORKS.pop, id(flags))
         return leaves[0], flags
@@ -77,46 +80,44 @@ class RefStorage(ArrayStorage):
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         return leaves
 
-    unflatten = guard
-
-    def flatten(self, leaves: Leaves) -> Leaves:
+    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules]:
         # JAX rejects a Ref before any rule of ours could run, in words that do not mention Trainer.
-        if _compat.tree_caller() == "derivative":
+        if callers.flattener().is_derivative:
             raise TypeError(
                 'jax.grad cannot differentiate with respect to a Param with storage="ref". Train it with '
                 'hp.Trainer(tx, params).step(loss), or differentiate hp.wrap(params, storage="array").'
             )
-        return leaves
+        return leaves, rules
 
-    def frozen(self, leaves: Leaves, rules: Rules) -> Any:
+    def frozen(self, leaves: Leaves, rules: Rules) -> bool:
         return _any(leaves[1], _FROZEN)
 
-    def mask(self, leaves: Leaves, rules: Rules) -> Any | None:
+    def mask(self, leaves: Leaves, rules: Rules) -> Booleans | None:
         if not rules.dynamic_mask and _any(leaves[1], _HAS_MASK) is False:
             return None
         return _none_of(leaves, _MASKED_OUT)
 
-    def trainable(self, leaves: Leaves, rules: Rules, *, strict: bool = True) -> Any:
+    def trainable(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return _none_of(leaves, _MASKED_OUT | _FROZEN)
 
-    def unpack(self, leaves: Leaves, rules: Rules) -> Any:
+    def unpack(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return _contents(leaves[0])
 
-    def raw(self, leaves: Leaves, rules: Rules) -> Any:
+    def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         raw = _contents(leaves[0])
-        return hold(raw, self.trainable(leaves, rules)) if isinstance(raw, _compat.Tracer) else raw
+        return hold(raw, self.trainable(leaves, rules)) if isinstance(raw, Tracer) else raw
 
 
-def _contents(leaf: Any) -> Any:
+def _contents(leaf: jax.Array) -> jax.Array:
     # `jax.tree.map` may have put something else in the place of the Ref.
-    return leaf[...] if _compat.is_ref(leaf) else leaf
+    return leaf[...] if is_ref(leaf) else leaf
 
 
-def _any(flags: Any, bit: np.uint8) -> Any:
+def _any(flags: jax.Array, bit: np.uint8) -> bool:
     """A Python bool, unless a function is being traced."""
     found = jnp.any(_contents(flags) & bit)
-    return found if isinstance(found, _compat.Tracer) else bool(found)
+    return found if isinstance(found, Tracer) else bool(found)  # type: ignore[return-value]
 
 
-def _none_of(leaves: Leaves, bits: np.uint8) -> Any:
+def _none_of(leaves: Leaves, bits: np.uint8) -> jax.Array:
     return jnp.broadcast_to(_contents(leaves[1]) & bits == 0, leaves[0].shape)

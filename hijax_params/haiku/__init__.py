@@ -7,17 +7,11 @@ from .._extras import require
 
 require("haiku", "haiku")
 
-from .._weights import load_weights, with_rules  # noqa: E402
-from ._implicit import custom_gradient, fixed_point  # noqa: E402
-from ._statistics import frozen_statistics  # noqa: E402
-from ._train import take_params, train  # noqa: E402
-from ._transform import (  # noqa: E402
-    getter,
-    multi_transform,
-    multi_transform_with_state,
-    transform,
-    transform_with_state,
-)
+from .._trees.weights import load_weights, with_rules
+from ._implicit import custom_gradient, fixed_point
+from ._statistics import frozen_statistics
+from ._train import take_params, train
+from ._transform import getter, multi_transform, multi_transform_with_state, transform, transform_with_state
 
 __all__ = [
     "custom_gradient",

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from .. import _implicit
-from .._hold import hold
-from .._param import Param
-from .._sites import Tree
-from .._tree import unwrap
+from .._param import Param, pattern_of
+from .._rules.hold import hold
+from .._trees.edits import unwrap
+from .._trees.sites import Tree
 from ._rehearsal import advance, prepare, rehearse
 from ._run import Run
 
@@ -50,7 +50,7 @@ def _hold_again(next_getter: Callable[[Any], Any], value: Any, context: hk.Gette
     run = Run.current()
     param = run and run.given(context)
     if isinstance(param, Param):
-        value = hold(value, param._storage.trainable(param._leaves, param._rules))
+        value = hold(value, pattern_of(param))
     return next_getter(value)
 
 

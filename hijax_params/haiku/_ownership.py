@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax.numpy as jnp
 
-from .. import _paths
 from .._optimizer import OptimizerState
 from .._optimizer.fixed_layout import FixedLayout, snapshot
 from .._param import Param
-from .._sites import Sites, Tree, Where
+from .._trees import paths as _paths
+from .._trees.sites import Sites, Tree, Where
 from . import _rehearsal
 
 

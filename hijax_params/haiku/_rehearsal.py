@@ -17,8 +17,8 @@ from typing import Any
 import haiku as hk
 import jax
 
-from .._closure import Closure
 from .._implicit import Lifted
+from .._jax.closure import Closure
 
 _NUMBER = re.compile(r"_(0|[1-9]\d*)$")
 

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 import haiku as hk
 
-from .._sites import Tree
-from .._tree import unwrap
+from .._trees.edits import unwrap
+from .._trees.sites import Tree
 
 
 class Run:

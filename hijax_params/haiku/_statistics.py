@@ -8,8 +8,8 @@ from typing import Any
 
 import haiku as hk
 
-from .._frozen_layers import is_frozen_layer
-from .._sites import Tree
+from .._trees.frozen_layers import is_frozen_layer
+from .._trees.sites import Tree
 from ._run import Run
 
 

@@ -14,10 +14,10 @@ import haiku as hk
 import jax
 import optax
 
-from .._closure import split_aux
+from .._jax.closure import split_aux
 from .._optimizer.fixed_layout import FixedLayout
-from .._param import Param
-from .._sites import Sites, Tree, Where
+from .._param import Param, refs_of
+from .._trees.sites import Sites, Tree, Where
 from ._ownership import Survey, TrainingState, for_optimizer, leaves_by_path, nested
 from ._rehearsal import prepare, rehearse
 from ._run import Run
@@ -143,7 +143,7 @@ class Slots:
         _check_present(owned, leaves.keys())
         self._given = {path: leaves[path] for path in owned}
         for path, leaf in self._given.items():
-            if isinstance(leaf, Param) and leaf._storage.in_place:
+            if refs_of(leaf):
                 raise TypeError(
                     f"train returns new parameters, but {path!r} is updated in place. Use hp.Trainer for it, "
                     'or hp.wrap(params, storage="array").'

@@ -11,8 +11,8 @@ import haiku as hk
 import jax
 
 from .._param import Param
-from .._sites import Sites, Tree
-from .._tree import unwrap
+from .._trees.edits import unwrap
+from .._trees.sites import Sites, Tree
 from ._ownership import Survey
 from ._run import Run
 from ._train import Slots

@@ -4,10 +4,10 @@ from .._extras import require
 
 require("flax.linen", "flax")
 
-from .._weights import load_weights  # noqa: E402
-from . import _serialization  # noqa: E402, F401  (registers with `flax.serialization`)
-from ._box import with_rules  # noqa: E402
-from ._implicit import custom_gradient, fixed_point  # noqa: E402
-from ._statistics import frozen_statistics  # noqa: E402
+from .._trees.weights import load_weights
+from . import _serialization  # noqa: F401  (registers with `flax.serialization`)
+from ._box import with_rules
+from ._implicit import custom_gradient, fixed_point
+from ._statistics import frozen_statistics
 
 __all__ = ["custom_gradient", "fixed_point", "frozen_statistics", "load_weights", "with_rules"]

@@ -17,11 +17,11 @@ import yaml
 from flax import struct
 from flax.core import meta
 
-from .. import _weights
-from .._arraylike import read
-from .._frameworks import register_wrapper
-from .._param import Param, from_raw
-from .._rules import Rules, describe
+from .._jax.arraylike import read
+from .._param import Param, from_raw, like, refs_of, rules_of
+from .._rules.rules import Rules, describe
+from .._trees import weights
+from .._trees.frameworks import WRAPPERS
 
 
 def _replace_boxed(param: Param, value: Any) -> Param:
@@ -36,20 +36,20 @@ def _replace_boxed(param: Param, value: Any) -> Param:
 
 def _add_axis(param: Param, index: int, params: Any) -> Param:
     """A static mask gets here only with a Param that was created in each layer, so it is the mask of one layer."""
-    mask = param._rules.mask
+    mask = rules_of(param).mask
     return param if mask is None else param.replace(mask=np.expand_dims(mask.pattern, index))
 
 
 def _remove_axis(param: Param, index: int, params: Any) -> Param | Sliceable:
-    rules = param._rules
+    rules = rules_of(param)
     if rules.mask is None and rules.storage == Rules.of().storage:
         return param
     options: dict[str, Any] = {"hook": rules.hook, "constraint": rules.constraint, "frozen": rules.frozen}
     # `raw` is held already. A mask has to go along only to hide held entries from a hook, or to come back as data.
-    if rules.hook is not None or param._storage.in_place:
+    if rules.hook is not None or refs_of(param):
         options |= {"mask": param.trainable, "dynamic_mask": True}
     sliceable = from_raw(param.raw, options)
-    return sliceable if param._storage.in_place else Sliceable(sliceable, rules)
+    return sliceable if refs_of(param) else Sliceable(sliceable, rules)
 
 
 class Sliceable(struct.PyTreeNode, meta.AxisMetadata):
@@ -71,8 +71,7 @@ class Sliceable(struct.PyTreeNode, meta.AxisMetadata):
     def add_axis(self, index: int, params: Any) -> Any:
         if self.depth > 1:
             return self.replace(depth=self.depth - 1)
-        mask = self.rules.mask
-        return from_raw(self.param.raw, self.rules.fields() | {"mask": None if mask is None else mask.array})
+        return from_raw(self.param.raw, self.rules.options())
 
 
 def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,8 +89,8 @@ def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _table_cell(dumper: Any, param: Param) -> Any:
     """`nn.tabulate` puts the text of each leaf in its place, and prints the tree as YAML."""
-    rules = describe(param._rules.fields())
-    return dumper.represent_str(" ".join([str(param._storage.like(param._leaves)), *rules]))
+    rules = describe(rules_of(param).fields())
+    return dumper.represent_str(" ".join([str(like(param)), *rules]))
 
 
 def with_rules(init: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -110,7 +109,7 @@ def with_rules(init: Callable[..., Any], **options: Any) -> Callable[..., Any]:
             f"a linen initializer cannot return storage={options['storage']!r}. "
             "Set it after init, with hp.wrap(variables, where, storage=...)."
         )
-    return _weights.with_rules(init, **options)
+    return weights.with_rules(init, **options)
 
 
 _METHODS = {
@@ -125,6 +124,6 @@ meta.AxisMetadata.register(Param)
 
 for _name in ("add_axis", "remove_axis"):
     setattr(meta.Partitioned, _name, _passing_on(getattr(meta.Partitioned, _name)))
-register_wrapper(meta.Partitioned)
+WRAPPERS.add(meta.Partitioned)
 
 yaml.SafeDumper.add_representer(Param, _table_cell)

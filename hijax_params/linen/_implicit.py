@@ -18,10 +18,10 @@ from flax.core import lift, unfreeze
 from flax.linen.transforms import lift_direct_transform
 
 from .. import _implicit
-from .._closure import Closure, split_aux
 from .._implicit import Lifted
-from .._sites import Tree
-from .._tree import unwrap
+from .._jax.closure import Closure, split_aux
+from .._trees.edits import unwrap
+from .._trees.sites import Tree
 
 # From the arguments to the function's result and the variables that it leaves behind.
 Pure = Callable[..., tuple[Any, Any]]

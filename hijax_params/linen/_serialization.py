@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 from flax import serialization
 
-from .. import _compat, _paths
-from .._arraylike import read
+from .._jax import tracing
+from .._jax.arraylike import read
 from .._optimizer.state import Layout, Seat
 from .._param import Param
-from .._weights import check_fits
+from .._trees import paths as _paths
+from .._trees.weights import check_fits
 
 _USE_SAVE = "hp.save and hp.load keep the rules along with the values."
 
@@ -27,7 +28,7 @@ _USE_SAVE = "hp.save and hp.load keep the rules along with the values."
 def _param_state(param: Param) -> Any:
     # linen also sends each attribute of a module through here and back. A second read would run a hook twice.
     value = param.value
-    return param if isinstance(value, _compat.Tracer) else value
+    return param if isinstance(value, tracing.Tracer) else value
 
 
 def _restore_param(target: Param, state: Any) -> Param:

@@ -8,7 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 
-from .._frozen_layers import is_frozen_layer
+from .._trees.frozen_layers import is_frozen_layer
 
 
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:

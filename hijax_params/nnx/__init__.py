@@ -4,13 +4,13 @@ The tree functions, such as `hp.freeze`, accept NNX modules and States without a
 """
 
 from .._extras import require
-from .._weights import load_weights
+from .._trees.weights import load_weights
 
 require("flax.nnx", "flax")
 
-from . import _box  # noqa: E402, F401  (it registers NNX's variables with the tree functions)
-from ._implicit import custom_gradient, fixed_point  # noqa: E402
-from ._optimizer import Optimizer  # noqa: E402
-from ._variable import Param  # noqa: E402
+from . import _box  # noqa: F401  (it registers NNX's variables with the tree functions)
+from ._implicit import custom_gradient, fixed_point
+from ._optimizer import Optimizer
+from ._variable import Param
 
 __all__ = ["Optimizer", "Param", "custom_gradient", "fixed_point", "load_weights"]

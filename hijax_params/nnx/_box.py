@@ -8,9 +8,8 @@ import jax
 from flax import nnx
 from flax.nnx.variablelib import HijaxVariable
 
-from .._frameworks import BoxHandler, register_box
-from .._sharing import register_module
-from .._sites import is_differentiable
+from .._trees.frameworks import BOXES, MODULES, BoxHandler
+from .._trees.sites import is_differentiable
 from ._variable import Param, around, contents, refuse_stateful
 
 
@@ -39,6 +38,5 @@ class _VariableBox(BoxHandler):
         return isinstance(node, Param)
 
 
-register_box(nnx.Variable, _VariableBox())
-register_box(HijaxVariable, _VariableBox())
-register_module(nnx.Pytree, "Pass the state of nnx.split(model) instead, and give the result to nnx.merge.")
+BOXES[nnx.Variable] = BOXES[HijaxVariable] = _VariableBox()
+MODULES[nnx.Pytree] = "Pass the state of nnx.split(model) instead, and give the result to nnx.merge."

@@ -15,7 +15,7 @@ import jax
 from flax import nnx
 
 from .. import _implicit
-from .._sites import Tree
+from .._trees.sites import Tree
 
 
 class _OnScratch:

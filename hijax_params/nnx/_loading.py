@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arraylike import read
-from .._options import OPTIONS
-from .._param import Param, from_leaves
-from .._rules import Rules
+from .._jax.arraylike import read
+from .._param import Param, from_leaves, refs_of
+from .._param.options import OPTIONS
+from .._rules.rules import Rules
 from .._storage import storage_for
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex, list)
@@ -19,7 +19,7 @@ _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex, list)
 
 def writable(param: Param) -> Param:
     """A Param to assign to. Variables may share a core Param, so none is changed, unless it lives in a Ref."""
-    return param if param._storage.in_place else copy.copy(param)
+    return param if refs_of(param) else copy.copy(param)
 
 
 def with_value(param: Param, value: Any) -> Param:
@@ -42,7 +42,7 @@ def from_value(rules: Rules, value: Any) -> Param:
     storage = storage_for(rules)
     if not isinstance(value, _NUMBERS):
         return from_leaves(rules, (value,) * len(storage.keys))
-    if rules.dynamic_mask or storage.in_place:
+    if rules.dynamic_mask or rules.storage == "ref":
         raise _mask_is_missing()
     options: dict[str, Any] = rules.fields() | {"mask": None if rules.mask is None else rules.mask.pattern}
     return Param(value, **options)

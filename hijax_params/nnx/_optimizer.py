@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from .. import _paths
-from .._compat import Tracer
+from .._jax.tracing import Tracer
 from .._optimizer import OptimizerState, anatomy, optimizer
 from .._param import Param, from_leaves
-from .._sites import Tree
+from .._trees import paths as _paths
+from .._trees.sites import Tree
 from ._variable import contents
 
 Ties = tuple[tuple[str, ...], ...]  # for each shared variable, all its paths

@@ -18,10 +18,10 @@ from flax import nnx
 from flax.typing import MISSING, Missing
 
 from .. import _param as core
-from .._arraylike import METHODS, PROPERTIES, method
-from .._compat import Tracer
-from .._options import OPTIONS
-from .._rules import Rules
+from .._jax.arraylike import METHODS, PROPERTIES, method
+from .._jax.tracing import Tracer
+from .._param.options import OPTIONS
+from .._rules.rules import Rules
 from .._storage import storage_for
 from . import _callers, _loading
 
@@ -113,7 +113,7 @@ class Param(nnx.Param):
             _SLOT.__set__(self, value)
 
     def _check_can_update(self) -> None:
-        if not self._core._storage.in_place:
+        if not core.refs_of(self._core):
             super()._check_can_update()
 
     def _change(self, assign: Callable[[core.Param], None]) -> None:
@@ -224,7 +224,7 @@ class Param(nnx.Param):
     def copy(self, value: Any = MISSING, *, _copy_ref: bool = True, **updates: Any) -> Any:
         """A new variable, with another `value` or `raw`, other options or other metadata, and the rest as here."""
         param, options = self._core, _pop_options(updates)
-        if param._storage.in_place and _copy_ref:
+        if core.refs_of(param) and _copy_ref:
             param = param.copy()
         if "raw" in updates:
             options["raw"] = updates.pop("raw")

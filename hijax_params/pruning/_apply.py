@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _paths
-from .._compat import Tracer
-from .._masks import as_booleans
-from .._options import to_raw
-from .._param import Param, from_leaves
-from .._sites import Site, Sites, Tree, by_path
+from .._jax.tracing import Tracer
+from .._param import Edits, Param, refs_of
+from .._param.options import to_raw
+from .._rules.masks import as_booleans
 from .._storage import takes_dynamic_masks
+from .._trees import paths as _paths
+from .._trees.sites import Site, Sites, Tree, by_path
 from ._entries import Entries, array_for, mask_of, raw_zero
 from ._select import Masks
 
@@ -25,29 +25,21 @@ def changed(sites: Sites, chosen: Iterable[Site], change: Callable[[Site], tuple
 
     Ref Params change in place, and only once every change is known to be valid.
     """
-    writes = []
 
-    def new(site: Site) -> Any:
+    def new(site: Site) -> object:
         param, (raw, mask) = site.param, change(site)
-        if param._storage.in_place:
-            writes.append((param, raw, mask))
-            return param
         if mask is None:
-            return param.replace(raw=raw) if isinstance(site.leaf, Param) else raw
+            return edits.put(site.leaf, raw)
         dynamic = takes_dynamic_masks(param.storage)
         if isinstance(mask, Tracer) and not dynamic:
             raise TypeError(
                 f"storage={param.storage!r} has a static mask, but the new mask is traced. Prune outside jit, "
                 'or use hp.wrap(tree, storage="array") while the masks change.'
             )
-        return param.replace(raw=raw, mask=mask, dynamic_mask=dynamic)
+        return edits.put(param, raw, mask=mask, dynamic_mask=dynamic)
 
-    tree = sites.map(new, chosen)
-    for param, raw, mask in writes:
-        param.raw = raw
-        if mask is not None:  # its mask is in a Ref whatever its options say, so it can take a traced one
-            from_leaves(param._rules.replace(dynamic_mask=True), param._leaves).mask = mask
-    return tree
+    with Edits() as edits:
+        return sites.map(new, chosen)
 
 
 def _both(first: Any, second: Any, param: Param) -> Any:
@@ -115,7 +107,7 @@ def rewind(tree: Tree, initial: Tree) -> Tree:
 
     def rewound(site: Site) -> tuple[Any, None]:
         param, start = site.param, starts.get(site.path)
-        if isinstance(start, Param) and param._storage.in_place and start._leaves[0] is param._leaves[0]:
+        if any(ours is theirs for ours in refs_of(param)[:1] for theirs in refs_of(start)):
             raise ValueError("the initial tree shares its Ref with this one. Keep hp.unwrap(tree) before training.")
         is_raw = isinstance(start, Param) and start.constraint == param.constraint
         given = {site.path: start.value} if isinstance(start, Param) and not is_raw else starts

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _paths
-from .._compat import Tracer
-from .._runtime_error import raise_if
-from .._sites import Site
+from .._jax.runtime_error import raise_if
+from .._jax.tracing import Tracer
+from .._trees import paths as _paths
+from .._trees.sites import Site
 
 
 def require(condition: Any, fraction: Any, message: str, site: Site | None = None) -> Any:

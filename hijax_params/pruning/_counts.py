@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._compat import Tracer
-from .._sites import Site
+from .._jax.tracing import Tracer
+from .._trees.sites import Site
 from ._checks import require
 
 WHOLE = 10**7

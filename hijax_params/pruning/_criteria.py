@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._dtypes import at_least_32_bits
-from .._sites import Site, Tree, Where, by_path
+from .._jax.dtypes import at_least_32_bits
+from .._trees.sites import Site, Tree, Where, by_path
 from ._entries import array_for
 from ._gradients import at_paths, of_values
 from ._patterns import Pattern

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .. import _paths, _slicing
-from .._frameworks import is_statistic
-from .._param import Param
-from .._sites import Site, Sites, Where
+from .._param import Param, like, rules_of
+from .._rules import slicing
+from .._trees import paths as _paths
+from .._trees.frameworks import is_statistic
+from .._trees.sites import Site, Sites, Where
 
 
 def mask_of(param: Param) -> Any | None:
     """`param.mask`, or the part of a static mask that belongs to this block or slice of the value."""
-    static = param._rules.mask
-    return param.mask if static is None else _slicing.require(static, param._storage.like(param._leaves))
+    static = rules_of(param).mask
+    return param.mask if static is None else slicing.require(static, like(param))
 
 
 class Entries(NamedTuple):

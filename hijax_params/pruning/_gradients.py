@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import _compat, _paths
-from .._hold import hold
+from .._jax import tracing
 from .._param import Param
-from .._sites import Site, Sites, Tree
+from .._rules.hold import hold
+from .._trees import paths as _paths
+from .._trees.sites import Site, Sites, Tree
 from ._entries import Entries
 
 Values = dict[int, jax.Array]  # by position among the distinct parameters
@@ -38,7 +39,7 @@ def of_values(loss: Callable[[Tree], Any], sites: Sites, *, dense: bool = False)
             return Param(hold(value, jnp.logical_and(mask, jnp.logical_not(each.frozen))))
 
         result = loss(sites.map(stand_in, distinct))
-        if not _compat.is_differentiated(result):
+        if not tracing.is_differentiated(result):
             raise ValueError(
                 "the loss does not depend on its argument, so every score would be zero. "
                 "It must read the parameters from the tree that it is given, and not by closure."

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._masks import Shape
+from .._jax.types import Shape
 from ._ranking import protecting, ranks_of
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import _paths
-from .._sites import Site, Sites, Tree, Where, by_path
+from .._trees import paths as _paths
+from .._trees.sites import Site, Sites, Tree, Where, by_path
 from ._apply import changed
 from ._counts import checked_fraction, share
 from ._entries import Entries, array_for, prunable, raw_zero

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import _paths
-from .._dtypes import at_least_32_bits
-from .._sites import Site, Sites, Tree, Where
+from .._jax.dtypes import at_least_32_bits
+from .._trees import paths as _paths
+from .._trees.sites import Site, Sites, Tree, Where
 from ._checks import require
 from ._counts import checked_fraction, parts, share
 from ._entries import Entries, prunable, raw_zero

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._param import Param
-from .._sites import Site, Sites, Tree
+from .._param import Param, by_value
+from .._trees.sites import Site, Sites, Tree
 
 _Scalar = Callable[[list[Any]], Any]  # a function of all the parameters' arrays
 
@@ -50,7 +50,7 @@ def assert_held_derivatives_zero(
         def leaf(site: Site) -> Any:
             if unwrapped or not isinstance(site.leaf, Param):
                 return given[site]
-            return site.leaf._by_value().replace(raw=given[site])
+            return by_value(site.leaf).replace(raw=given[site])
 
         return loss(sites.map(leaf, own), *args)
 

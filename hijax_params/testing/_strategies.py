@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _extras, _storage
-from .._masks import Shape
+from .._jax.types import Shape
 from .._param import Param
-from .._rules import Rules
+from .._rules.rules import Rules
 
 _extras.require("hypothesis", "testing")
 
-from hypothesis import strategies as st  # noqa: E402
-from hypothesis.extra import numpy as st_numpy  # noqa: E402
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as st_numpy
 
 _SHAPES = st_numpy.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 

@@ -20,7 +20,7 @@ import pytest
 from helpers import F, T, equal
 
 import hijax_params as hp
-from hijax_params._sites import Sites
+from hijax_params._trees.sites import Sites
 
 BACKENDS = ["linen", "nnx", "haiku"]
 MODELS = ["layers", "lifted"]

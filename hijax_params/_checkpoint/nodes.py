@@ -1,0 +1,65 @@
+"""What saving and loading both need to know about one node of a user's tree."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._param import Param, refs_of, rules_of
+from .._trees import walk
+from .._trees.frameworks import box_for
+from . import manifest
+
+NUMBERS = (bool, int, float, complex)
+ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+Children = list[tuple[Any, Any]]
+
+
+def branch(node: object) -> walk.Branch | None:
+    """`walk.branch`, with keys that JSON can hold."""
+    # JAX would sort the keys of a dict, and refuse those that it cannot sort.
+    is_dict = type(node) is dict
+    level = (
+        walk.Branch(list(node.items()), lambda new: dict(zip(node, new, strict=True))) if is_dict else walk.branch(node)
+    )
+    return level and level._replace(
+        children=[(key if manifest.is_key(key) else str(key), x) for key, x in level.children]
+    )
+
+
+def identity(node: object, content: object) -> Hashable | None:
+    """Equal for the places of one mutable object. None for a value, which has no identity to keep."""
+    if isinstance(content, Param) and refs_of(content):
+        return (*map(id, refs_of(content)), rules_of(content))
+    if box_for(node):
+        return id(node)
+    return id(content) if isinstance(content, Param) or refs_of(content) else None
+
+
+def is_key_array(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def external_text(leaf: Any) -> str | None:
+    """How a checkpoint notes a leaf that is code and not data, and must come from `like`. None for any other."""
+    if isinstance(leaf, enum.Enum):
+        return f"{type(leaf).__name__}.{leaf.name}"
+    if isinstance(leaf, np.dtype):
+        return f"dtype({leaf.name})"
+    return "function" if _is_function(leaf) else None
+
+
+def _is_function(leaf: Any) -> bool:
+    """An object that can be called is not one if it may hold weights, which would then be lost."""
+    if not callable(leaf):
+        return False
+    if hasattr(leaf, "__name__") or isinstance(leaf, functools.partial):
+        return True
+    attributes = jax.tree.leaves(list(vars(leaf).values()) if hasattr(leaf, "__dict__") else leaf)
+    return all(isinstance(x, (str, *NUMBERS)) or hasattr(x, "__name__") for x in attributes)

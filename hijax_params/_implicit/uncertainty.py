@@ -1,0 +1,112 @@
+"""`covariance`: the uncertainty of a fit, from the curvature of its negative log-likelihood."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.dtypes import at_least_32_bits
+from .._jax.runtime_error import raise_if
+from .._param import Param
+from .._trees.sites import Sites, Tree
+from .._trees.vectors import ravel
+
+Entry = tuple[str, tuple[int, ...]]
+
+
+def covariance(nll: Callable[[Tree], Any], tree: Tree) -> jax.Array:
+    """Return the inverse Hessian of `nll(tree)` over the trainable entries, in the units of `.value`.
+
+    `nll` is a negative log-likelihood, such as half a chi-square, and `tree` should be at its minimum. Row `i` belongs
+    to `hp.ravel(tree)[1].entries[i]`. Held entries count as known exactly. Hooks are ignored.
+
+    A Hessian that is singular, indefinite or not finite raises `np.linalg.LinAlgError`, which names the parameters
+    involved. Under `jit` the same message comes in JAX's own runtime error.
+
+    >>> fit = {"mean": 1.0, "offset": hp.Param(0.0, frozen=True)}
+    >>> print(hp.covariance(lambda p: ((p["mean"] + p["offset"] - 1) / 0.5) ** 2 / 2, fit))
+    [[0.25]]
+    """
+    sites = Sites(tree)
+    hooked = [site for site in sites.parameters if isinstance(site.leaf, Param) and site.leaf.hook is not None]
+    raw, unravel = ravel(sites.map(lambda site: site.leaf.replace(hook=None), hooked))
+    if jnp.iscomplexobj(raw):
+        names = _names(
+            [entry for entry, dtype in zip(unravel.entries, unravel.dtypes, strict=True) if dtype.kind == "c"]
+        )
+        raise TypeError(f"covariance needs real parameters, not the complex {names}. Fit the two parts separately.")
+    if not raw.size:
+        return jnp.zeros((0, 0), raw.dtype)
+
+    def objective(raw: jax.Array) -> jax.Array:
+        result = jnp.asarray(nll(unravel(raw)))
+        if result.shape:
+            raise TypeError(f"`nll` must return one number, but it returned shape {result.shape}. Sum over the data.")
+        return result
+
+    def slopes(raw: jax.Array) -> jax.Array:  # a constraint acts on each entry alone
+        return jax.jvp(unravel.values, (raw,), (jnp.ones_like(raw),))[1]
+
+    hessian, gradient = jax.jacfwd(lambda raw: (jax.grad(objective)(raw),) * 2, has_aux=True)(raw)
+    slope, bend = jax.jvp(slopes, (raw,), (jnp.ones_like(raw),))
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in set(unravel.dtypes))
+    inverse, failed, details = _invert(hessian, gradient, slope, bend, eps)
+    return raise_if(failed, lambda *details: _explain(unravel.entries, *details), details, inverse)
+
+
+@jax.jit
+def _invert(hessian: Any, gradient: Any, slope: Any, bend: Any, eps: Any) -> tuple[Any, Any, tuple[Any, ...]]:
+    """From derivatives with respect to `.raw`, and those of `.value`, to the inverse Hessian in `.value`."""
+    hessian, gradient, slope, bend = map(at_least_32_bits, (hessian, gradient, slope, bend))
+    # The constraint's own curvature is no part of the likelihood's. It vanishes only at the exact minimum.
+    hessian = (hessian + hessian.T) / 2 - jnp.diag(gradient * bend / slope)
+    finite = jnp.isfinite(hessian)
+
+    # With a unit diagonal, the test for singularity does not depend on the parameters' units.
+    diagonal = jnp.abs(jnp.diag(hessian))
+    scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    scaled = jnp.where(finite.all(), hessian * scale[None] * scale[:, None], jnp.eye(len(scale), dtype=scale.dtype))
+    curvatures, directions = jnp.linalg.eigh(jax.lax.stop_gradient(scaled))
+    noise = 16.0 * eps * jnp.max(jnp.abs(curvatures))
+
+    unit = scale * slope
+    inverse = jnp.linalg.inv(scaled) * unit[None] * unit[:, None]
+    failed = ~finite.all() | (curvatures[0] <= noise)
+    return (inverse + inverse.T) / 2, failed, (finite, curvatures, directions, noise)
+
+
+def _explain(entries: Sequence[Entry], finite: Any, curvatures: Any, directions: Any, noise: Any) -> Exception:
+    def names(involved: Any) -> str:
+        return _names([entries[row] for row in np.flatnonzero(involved).tolist()])
+
+    def along(chosen: Any) -> str:
+        weights = np.linalg.norm(directions[:, chosen], axis=1)
+        return names(weights > weights.max() / 20)
+
+    if not finite.all():
+        involved = ~finite.all(axis=1) if finite.diagonal().all() else ~finite.diagonal()
+        message = (
+            f"is not finite at {names(involved)}. Check `nll` for NaN there, and freeze a parameter that has reached "
+            "the edge of its constraint."
+        )
+    elif curvatures[0] < -noise:
+        message = (
+            f"is not positive definite: `nll` curves downwards along {along(curvatures < -noise)}, so this is not a "
+            "minimum. Minimize `nll` first, and check its sign. If the data cannot tell these apart, freeze one."
+        )
+    else:
+        message = (
+            f"is singular: `nll` does not determine {along(curvatures <= noise)}, alone or in combination. Freeze one "
+            "of them or add a prior, and check that `nll` reads them from its argument. If they are only strongly "
+            "correlated, use float64."
+        )
+    return np.linalg.LinAlgError(f"the Hessian {message}")
+
+
+def _names(entries: Sequence[Entry], limit: int = 12) -> str:
+    names = [repr(path + (str(list(index)) if index else "") or "the parameter") for path, index in entries[:limit]]
+    return ", ".join(names) + (f" and {len(entries) - limit} more" if len(entries) > limit else "")

@@ -1,0 +1,93 @@
+"""A function and what it closes over, taken apart so that the latter can be differentiated.
+
+The function is traced once, and every constant of its jaxpr becomes an input: parameters, state, integers and keys.
+Swapping Python objects while the function runs would not do, as jitted helpers inside it are not run again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import core
+from jax._src.interpreters import partial_eval
+from jax._src.state import discharge
+from jax._src.state import types as state_types
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from . import equations
+from .tracing import is_ref
+
+
+def split_aux(result: object, has_aux: bool, what: str = "loss") -> tuple[Any, Any]:
+    """The result of a user's function as `(what, aux)`, with None for a missing aux."""
+    if not has_aux:
+        return result, None
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"with has_aux=True, the function must return a pair ({what}, aux).")
+    return result[0], result[1]
+
+
+class Closure:
+    """`fn` made pure, for arguments with the structure and types of `args`.
+
+    Attributes:
+        captured: what `fn` closes over: arrays, tracers, hijax values and Refs.
+        written: the positions in `captured` of the Refs that `fn` assigns to.
+        jaxpr: from `captured` and the leaves of `args` to the leaves of the result, and then each Ref's last contents.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *args: object) -> None:
+        def flat(*args: object) -> list[Any]:  # a new function each time, so JAX cannot serve a stale trace
+            leaves, self.out_treedef = jax.tree.flatten(fn(*args))
+            return leaves
+
+        traced = jax.make_jaxpr(flat)(*args)
+        self.captured: list[Any] = list(traced.consts)
+        _refuse_unreachable_refs(traced.jaxpr)
+        self.jaxpr, self.written = _opened(traced)
+
+    def read(self) -> list[Any]:
+        """`captured`, with each Ref's present contents in its place."""
+        return [x[...] if is_ref(x) else x for x in self.captured]
+
+    def __call__(self, values: Sequence[Any], *args: object) -> tuple[Any, dict[int, Any]]:
+        """Run on `values` in the place of `captured`. Returns the result, and the new contents of `written`."""
+        leaves, writes = self.split(
+            core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *values, *jax.tree.leaves(args))
+        )
+        return self.out_treedef.unflatten(leaves), writes
+
+    def split(self, results: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+        """Sort the outputs of `jaxpr` into the leaves of the result, and the new contents of `written`."""
+        count = self.out_treedef.num_leaves
+        refs = [position for position, x in enumerate(self.captured) if is_ref(x)]
+        return list(results[:count]), {at: x for at, x in zip(refs, results[count:], strict=True) if at in self.written}
+
+    def commit(self, writes: dict[int, Any]) -> None:
+        """Carry out the assignments that a call returned."""
+        for position, contents in writes.items():
+            self.captured[position][...] = jax.lax.stop_gradient(contents)
+
+
+def _opened(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, set[int]]:
+    """The pure jaxpr of a traced closure, and which of its constants it writes."""
+    jaxpr, writes = closed.jaxpr, (state_types.WriteEffect, state_types.AccumEffect)
+    targets = [effect.input for effect in jaxpr.effects if isinstance(effect, writes)]
+    written = {i for i, var in enumerate(jaxpr.constvars) if any(var is target for target in targets)}
+    opened = partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr))
+    return discharge.discharge_state(opened, lower=False) if any(map(is_ref, closed.consts)) else opened, written
+
+
+def _refuse_unreachable_refs(jaxpr: Jaxpr) -> None:
+    """JAX cannot turn a Ref into an array inside a primitive that brings its own derivative."""
+    for equation in jaxpr.eqns:
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in equation.invars):
+            if equations.brings_its_own_derivative(equation):
+                raise TypeError(
+                    "a function with a derivative of its own, as under custom_vjp, closes over a Ref or a Param with "
+                    'storage="ref", and JAX cannot differentiate that. Read `p.value` outside, and use the array.'
+                )
+            for inner in equations.inner_jaxprs(equation):
+                _refuse_unreachable_refs(inner)

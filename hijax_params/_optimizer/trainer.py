@@ -1,0 +1,153 @@
+"""`Trainer`: one optimizer step in place, on ref Params that the loss reaches by closure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .._jax.closure import Closure, split_aux
+from .._jax.sharding import beside
+from .._param import Param, by_value, map_leaves, refs_of
+from .._storage.ref import is_superseded
+from .._trees import paths as _paths
+from .._trees.frameworks import is_site
+from .._trees.sites import Site, Sites, Tree
+from . import fixed_layout
+from .state import OptimizerState
+
+
+class Trainer:
+    """Trains ref Params in place, and keeps its optimizer state in Refs too.
+
+    So a method that calls `step` can be given to `jax.jit` as it is, and an object can use the parameters of another
+    in its loss while it trains only its own. Held entries never move. Flags and masks may change at any time.
+
+    >>> w = hp.Param(1.0, storage="ref")
+    >>> trainer = hp.Trainer(optax.sgd(0.25), {"w": w})
+    >>> train = jax.jit(lambda x: trainer.step(lambda x: (w - x) ** 2, x))
+    >>> print(train(3.0), w.value)
+    4.0 2.0
+    """
+
+    def __init__(self, tx: optax.GradientTransformation, params: Tree) -> None:
+        self._tx = fixed_layout.FixedLayout(tx, "Trainer")
+        self.params = params
+        self._sites = Sites(params)
+        self._own = self._sites.distinct()
+        _check(self._sites)
+        snapshot = self._snapshot({})
+        raws, state = [param.raw for param in snapshot], self._tx.init(self._tree(snapshot))
+        self._state = jax.tree.map(lambda x: jax.new_ref(beside(jnp.asarray(x), raws)), state)
+
+    @property
+    def state(self) -> OptimizerState:
+        """A copy of the optimizer state, as plain arrays. Assign one to restore it."""
+        return jax.tree.map(lambda ref: ref[...], self._state)
+
+    @state.setter
+    def state(self, state: OptimizerState) -> None:
+        ours, theirs = (
+            {_paths.path_of(keys): jnp.shape(leaf) for keys, leaf in jax.tree.leaves_with_path(tree)}
+            for tree in (self._state, state)
+        )
+        if ours != theirs:
+            differing = sorted({path for path, _ in ours.items() ^ theirs.items()})
+            raise ValueError(
+                f"the state does not fit this Trainer: it differs at {differing[:5]}. Assign the `.state` of a "
+                "Trainer with the same transformation and the same shapes of parameters."
+            )
+        for ref, leaf in zip(jax.tree.leaves(self._state), jax.tree.leaves(state), strict=True):
+            ref[...] = jnp.asarray(leaf, ref.dtype)
+
+    def step(self, loss: Callable[..., Any], *args: Any, has_aux: bool = False) -> Any:
+        """Differentiate `loss(*args)` with respect to this Trainer's params, update them, and return the loss.
+
+        With `has_aux`, `loss` returns `(loss, aux)` and so does this. `loss` is traced, as under `jax.jit`, so if
+        it raises, nothing has changed. Line searches get their `value`, `grad` and `value_fn`.
+        """
+        aux_static: list[Any] = []
+
+        def traced() -> tuple[Any, list[Any]]:
+            result = split_aux(loss(*args), has_aux)
+            # A Ref cannot leave a trace, and strings and the like need not enter one.
+            leaves, treedef = jax.tree.flatten(jax.tree.map(_by_value, result[1], is_leaf=is_site))
+            aux_static[:] = treedef, [None if hasattr(leaf, "dtype") else leaf for leaf in leaves]
+            return result[0], [leaf if hasattr(leaf, "dtype") else None for leaf in leaves]
+
+        closure = Closure(traced)
+        self._check_reads(closure.captured)
+        values = closure.read()
+
+        def run(raws: list[Any]) -> tuple[Any, Any]:
+            given = {site.identity: raw for site, raw in zip(self._own, raws, strict=True)}
+            result, writes = closure(
+                [given.get(id(x), value) for x, value in zip(closure.captured, values, strict=True)]
+            )
+            return result[0], (result[1], writes)
+
+        (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)([site.leaf.raw for site in self._own])
+
+        # The loss may have assigned to a value or a flag. The step starts from there.
+        snapshot = self._snapshot({id(closure.captured[position]): x for position, x in writes.items()})
+        params = self._tree(snapshot)
+
+        def value_fn(params: Tree) -> Any:
+            return run([site.leaf.raw for site in Sites(params).parameters])[0]
+
+        updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
+        closure.commit(writes)
+        for site, new in zip(self._own, Sites(optax.apply_updates(params, updates)).parameters, strict=True):
+            site.leaf.raw = new.leaf.raw
+        self.state = state
+        treedef, others = aux_static
+        aux = treedef.unflatten(other if array is None else array for array, other in zip(aux, others, strict=True))
+        return (value, aux) if has_aux else value
+
+    def _check_reads(self, captured: list[Any]) -> None:
+        if not {site.identity for site in self._own} & set(map(id, captured)):
+            raise ValueError(
+                "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
+                'Params by closure. Note that hp.wrap(tree, storage="ref") returns new ones.'
+            )
+        if superseded := [site.path for site in self._own if is_superseded(refs_of(site.leaf), captured)]:
+            raise ValueError(
+                f"the loss reads a newer Param for {superseded[0]!r} than this Trainer has, with a flag and a mask of "
+                "its own, as hp.freeze and hp.wrap return. Assign to `.frozen` or `.mask` of the Trainer's Param "
+                "instead, or make a new Trainer."
+            )
+
+    def _snapshot(self, assigned: dict[int, Any]) -> list[Param]:
+        """The params as they will be once the Refs in `assigned`, by id, have their new contents."""
+        now = (map_leaves(lambda x: assigned.get(id(x), x), site.leaf) for site in self._own)
+        return list(map(fixed_layout.snapshot, now))
+
+    def _tree(self, leaves: list[Any]) -> Tree:
+        """The user's structure, with None at each further place of a shared Param."""
+        by_site = dict(zip(self._own, leaves, strict=True))
+        return self._sites.treedef.unflatten([by_site.get(site) for site in self._sites.all])
+
+
+def _by_value(node: Any) -> Any:
+    return by_value(node) if isinstance(node, Param) else node
+
+
+def _check(sites: Sites) -> None:
+    if not sites.parameters:
+        raise ValueError("Trainer got no parameters. Pass a Param or a pytree of them, such as a list or a dict.")
+    first: dict[int, Site] = {}
+    for site in sites.parameters:
+        if not (isinstance(site.leaf, Param) and refs_of(site.leaf)):
+            raise TypeError(
+                f"Trainer updates in place, but the parameter at {site.path!r} is not backed by a Ref. "
+                'Use params = hp.wrap(params, storage="ref"), and read those in the loss.'
+            )
+        other = first.setdefault(site.identity, site)
+        if any(a is not b for a, b in zip(refs_of(other.leaf), refs_of(site.leaf), strict=True)):
+            raise ValueError(
+                f"the Params at {other.path!r} and {site.path!r} share one value, but each has its own flag and "
+                "mask. Put the same Param in both places."
+            )

@@ -1,0 +1,40 @@
+"""Rules as bytes, so that an exported function can take and return Params."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+
+import jax
+import numpy as np
+
+from .._rules import encoding
+from .._rules.rules import Rules
+from .param import Param
+
+
+def _to_bytes(rules: Rules) -> bytes:
+    fields = encoding.encode(rules, None, lambda _, x: [x.shape, base64.b64encode(np.packbits(x)).decode()])
+    for kind, name in encoding.own_functions(fields).items():
+        raise TypeError(
+            f"the {kind} {name} is your own function, which cannot be serialized. Use a built-in {kind}, "
+            "or attach it inside the exported function."
+        )
+    return json.dumps(fields).encode()
+
+
+def _array(stored: list) -> np.ndarray:
+    shape, bits = stored[-2:]
+    return np.unpackbits(np.frombuffer(base64.b64decode(bits), np.uint8), count=math.prod(shape)).reshape(shape)
+
+
+def _from_bytes(data: bytes | bytearray) -> Rules:
+    fields = json.loads(data)
+    # The first release has no "mask_for", and the value's shape at the front of the mask.
+    return encoding.decode(fields, fields["mask"][0] if fields.get("mask") else (), _array)
+
+
+jax.export.register_pytree_node_serialization(
+    Param, serialized_name="hijax_params.Param", serialize_auxdata=_to_bytes, deserialize_auxdata=_from_bytes
+)

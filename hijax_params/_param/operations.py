@@ -1,0 +1,91 @@
+"""What the layers above need of a Param beyond its public members. None of it depends on knowing a storage."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._jax.tracing import is_ref
+from .._jax.types import Booleans
+from .._rules.masks import MaskLike
+from .._rules.rules import Rules
+from .._storage import Leaves
+from .param import Param, from_leaves
+
+
+def rules_of(leaf: object) -> Rules:
+    """The static rules of a Param, or those of a bare array. A ref Param's flag and mask are not among them."""
+    return leaf._rules if isinstance(leaf, Param) else Rules.of()
+
+
+def like(param: Param) -> jax.Array:
+    """The leaf with the shape, dtype and sharding of the value, or whatever a map has put in its place."""
+    return param._storage.like(param._leaves)
+
+
+def pattern_of(param: Param) -> Booleans | None:
+    """`param.trainable` before it is broadcast, or None if nothing is held."""
+    return param._storage.trainable(param._leaves, param._rules)
+
+
+def refs_of(leaf: object) -> Leaves:
+    """The Refs through which a Param or a bare Ref changes in place, the value's first. Empty for anything else."""
+    if isinstance(leaf, Param):
+        return leaf._storage.refs(leaf._leaves)
+    return (leaf,) if is_ref(leaf) else ()
+
+
+def by_value(param: Param) -> Param:
+    """A copy that can be differentiated and can leave a trace, which a Ref cannot."""
+    return param.replace(storage="array") if refs_of(param) else copy.copy(param)
+
+
+def map_leaves(function: Callable[[Any], object], param: Param) -> Param:
+    """As `jax.tree.map`, on the leaves just as they are stored."""
+    return from_leaves(param._rules, tuple(map(function, param._leaves)))
+
+
+def trained(param: Param) -> jax.Array:
+    """The array that an optimizer updates. With compact storage it has the trainable entries only."""
+    return param._storage.trained(param._leaves, param._rules)
+
+
+def with_trained(param: Param, array: object, other: Callable[[Any], object] = lambda leaf: leaf) -> Param:
+    """`param` with `array` in the place of `trained(param)`, and with `other` applied to its remaining leaves."""
+    return from_leaves(param._rules, (array, *map(other, param._leaves[1:])))
+
+
+class Edits:
+    """A `with` block of changes to parameters. Those to Refs wait for its end, so one that fails changes nothing."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Callable[[], None]] = []
+
+    def __enter__(self) -> Edits:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        for write in self._waiting if error is None else ():
+            write()
+
+    def put(self, leaf: Any, raw: jax.Array, **options: MaskLike | None) -> Any:
+        """What stands in the place of `leaf`, a Param, a Ref or an array, once it has `raw` and these options."""
+        if not refs_of(leaf):
+            return leaf.replace(raw=raw, **options) if isinstance(leaf, Param) else raw
+        self._waiting.append(functools.partial(_write, leaf, raw, options))
+        return leaf
+
+
+def _write(leaf: Any, raw: jax.Array, options: dict[str, MaskLike | None]) -> None:
+    if not isinstance(leaf, Param):
+        leaf[...] = raw
+        return
+    # Its mask is in a Ref whatever its options say, so it can take a traced one.
+    param = from_leaves(leaf._rules.replace(dynamic_mask=True), leaf._leaves)
+    param.raw = raw
+    for name in options.keys() & {"frozen", "mask"}:
+        setattr(param, name, options[name])

@@ -1,0 +1,353 @@
+"""Param: a pytree node whose leaves are the numbers and whose aux data is the rules.
+
+What must stay true: the leaves in a Param have been through their storage's `guard` whenever they are
+differentiation tracers, so even code that takes them out with `jax.tree.leaves` cannot reach a held entry.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _storage
+from .._jax import callers, tracing
+from .._jax.arraylike import ArrayLike, accept_as_operand, read
+from .._jax.types import Booleans, Shape
+from .._rules.builtin import Builtin
+from .._rules.hooked import Hook, hooked_read
+from .._rules.masks import MaskLike, as_booleans, broadcasts
+from .._rules.rules import NOTHING, Rules, as_flag
+from .._storage import Leaves, Storage, storage_for
+from ..constraints import Constraint
+from .options import OPTIONS, Options, StorageName, Value, as_array, check_option_names, checked_rules, in_dtype, to_raw
+from .printing import param_repr
+
+
+class Param(ArrayLike):
+    """An array that carries its own training rules, which any `jax.grad` obeys.
+
+    Args:
+        value: an array of a floating-point or complex dtype, which is kept.
+        frozen: hold the whole parameter.
+        mask: booleans that broadcast against the value. True means trainable.
+        dynamic_mask: make the mask data, so that it may be traced, and is sliced by `scan`, `vmap` and `shard_map`.
+        hook: a function from cotangent to cotangent, applied to each read in reverse mode. See `hp.hooks`.
+        constraint: `.value` is then a function of the unconstrained `.raw`. See `hp.constraints`.
+        storage: "array", "hijax", "ref" or "compact".
+
+    A gradient is a Param too. Read it with `.raw`:
+
+    >>> w = hp.Param(jnp.array([1.0, 2.0]), mask=[True, False])
+    >>> print(jax.grad(lambda w: jnp.sum(w**3))(w).raw)
+    [3. 0.]
+    """
+
+    # `_unguarded` and `_trace` are set by the constructor and by assignments only: unflatten must stay cheap.
+    __slots__ = ("__weakref__", "_flat", "_stored", "_trace", "_unguarded")
+    _stored: tuple[Leaves, Rules]
+    _flat: tuple[Leaves, Rules]  # the same, so that flattening needs no call into Python. Unset, it calls `_flatten`
+
+    def __init__(
+        self,
+        value: Value,
+        *,
+        frozen: bool = False,
+        mask: MaskLike | None = None,
+        dynamic_mask: bool = False,
+        hook: Hook | None = None,
+        constraint: Constraint | None = None,
+        storage: StorageName = "array",
+    ) -> None:
+        rules = checked_rules(frozen, dynamic_mask, hook, constraint, storage)
+        self._start(*storage_for(rules).pack(to_raw(as_array(value), constraint), rules, mask))
+
+    def _start(self, leaves: Leaves, rules: Rules) -> Param:
+        self._trace = tracing.current_trace()
+        return self._set(leaves, rules)
+
+    def _set(self, leaves: Leaves, rules: Rules) -> Param:
+        self._stored, self._unguarded = (storage_for(rules).guard(leaves, rules), rules), leaves
+        if rules.is_plain:
+            self._flat = self._stored
+        return self
+
+    def _assign(self, leaves: Leaves, rules: Rules) -> None:
+        """Change this object, unless the change belongs to a trace that the object would outlive."""
+        if self._is_in_place:
+            return
+        now = tracing.current_trace()
+        own = [getattr(self, "_trace", None), *map(tracing.trace_of, self._leaves)]
+        if now not in own:
+            new = filter(None, map(tracing.trace_of, self._storage.guard(leaves, rules)))
+            around = [outer for trace in own for outer in tracing.outwards(trace)]
+            leaks = any(trace not in around for trace in new)
+            # In a compiled body, an assignment would happen once while tracing, even in a branch that is never taken.
+            is_staged = tracing.staging_trace(now) not in (None, *map(tracing.staging_trace, own))
+            if leaks or (is_staged and rules is self._rules and leaves is not self._source):
+                raise TypeError(
+                    "a traced function assigned to a Param from outside it, where the change would outlive its trace. "
+                    'Use storage="ref" to assign in place, or pass the Param in and return it, '
+                    "or make a new one with p.replace(...)."
+                )
+        self._set(leaves, rules)
+
+    @property
+    def _leaves(self) -> Leaves:
+        return self._stored[0]
+
+    @property
+    def _rules(self) -> Rules:
+        return self._stored[1]
+
+    @property
+    def _storage(self) -> Storage:
+        return storage_for(self._rules)
+
+    @property
+    def _is_in_place(self) -> bool:
+        return bool(self._storage.refs(self._leaves))
+
+    @property
+    def _source(self) -> Leaves:
+        """The leaves before this object's rules were applied, so that releasing it in a trace undoes freezing it."""
+        return getattr(self, "_unguarded", self._leaves)
+
+    # Reading
+
+    @property
+    def value(self) -> jax.Array:
+        """The array that the model computes with. Assigning to it also changes held entries."""
+        rules, storage = self._rules, self._storage
+        raw = storage.raw(self._leaves, rules)
+        is_ruled = isinstance(raw, tracing.Tracer) and (rules.mask or rules.hook or rules.constraint)
+        return self._present(raw, storage.trainable(self._leaves, rules) if is_ruled else None)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self.raw = to_raw(self._conform(value, self.shape), self.constraint)
+
+    def _present(self, raw: jax.Array, trainable: Booleans | None) -> jax.Array:
+        hook, constraint = self._rules.hook, self._rules.constraint
+        if (hook is None and constraint is None) or isinstance(raw, jax.ShapeDtypeStruct):
+            return raw
+        return hooked_read(raw if constraint is None else constraint.forward(raw), hook, trainable)
+
+    @property
+    def raw(self) -> jax.Array:
+        """The stored numbers in the value's shape, before any constraint or hook. Read a gradient this way."""
+        return self._storage.raw(self._leaves, self._rules)
+
+    @raw.setter
+    def raw(self, raw: Value) -> None:
+        self._assign(self._storage.with_raw(self._source, self._rules, self._conform(raw, self.shape)), self._rules)
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.asarray(self.value)
+
+    def _shortcut(self, method: Callable[..., jax.Array | None], operand: object) -> jax.Array | None:
+        """Let the storage read a part of the value. A user's own hook expects the whole value's cotangent."""
+        if self.hook is not None and not isinstance(self.hook, Builtin):
+            return None
+        trainable = NOTHING if self._rules.frozen else None
+        return method(self._leaves, self._rules, operand, lambda raw: self._present(raw, trainable))
+
+    def __getitem__(self, index: object) -> jax.Array:
+        part = self._shortcut(self._storage.take, index)
+        return self.__jax_array__()[index] if part is None else part
+
+    def __matmul__(self, other: Value) -> jax.Array:
+        array = read(other)
+        product = self._shortcut(self._storage.matmul, array)
+        return self.__jax_array__() @ array if product is None else product
+
+    def __setitem__(self, index: object, value: Value) -> None:
+        raw = jnp.asarray(self._storage.unpack(self._source, self._rules))
+        self.raw = raw.at[index].set(to_raw(self._conform(value, None), self.constraint))
+
+    def _conform(self, value: Value, shape: Shape | None) -> jax.Array:
+        """An assigned value, in this Param's dtype and broadcast to `shape`."""
+        array = in_dtype(value, self.dtype)
+        if shape is None or array.shape == shape:
+            return array
+        if not broadcasts(array.shape, shape):
+            raise ValueError(
+                f"a value of shape {array.shape} does not fit a Param of shape {shape}. "
+                "To change the shape, make a new Param with p.replace(value=...)."
+            )
+        return jnp.broadcast_to(array, shape)
+
+    # Options
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the whole parameter is held. Setting it affects every later read, also inside `jax.grad`."""
+        return self._storage.frozen(self._leaves, self._rules)
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self._assign(*self._storage.with_frozen(self._source, self._rules, as_flag(frozen, "frozen")))
+
+    @property
+    def mask(self) -> Booleans | None:
+        """Booleans that are True where an entry may train, or None. `frozen` does not change them."""
+        return self._storage.mask(self._leaves, self._rules)
+
+    @mask.setter
+    def mask(self, mask: MaskLike | None) -> None:
+        self._assign(*self._storage.with_mask(self._source, self._rules, mask))
+
+    @property
+    def trainable(self) -> Booleans:
+        """Booleans in the value's shape: True for each entry that is neither frozen nor masked out."""
+        trainable = self._storage.trainable(self._leaves, self._rules)
+        if trainable is None or isinstance(trainable, np.ndarray):
+            return np.broadcast_to(True if trainable is None else trainable, self.shape)
+        return trainable
+
+    @property
+    def dynamic_mask(self) -> bool:
+        return self._rules.dynamic_mask
+
+    @property
+    def hook(self) -> Hook | None:
+        return self._rules.hook
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return self._rules.constraint
+
+    @property
+    def storage(self) -> StorageName:
+        return cast(StorageName, self._rules.storage)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self._storage.like(self._leaves))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._storage.like(self._leaves).dtype
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        return self._storage.like(self._leaves).sharding
+
+    def replace(self, value: Value | None = None, *, raw: Value | None = None, **options: Unpack[Options]) -> Param:
+        """Return a Param with a new `value` or `raw` or new options, and the rest as in this one.
+
+        A new constraint keeps `.value`. With ref storage and no new numbers, both Params share one Ref.
+
+        >>> hp.Param(jnp.ones(2), frozen=True).replace(value=jnp.zeros(3))
+        Param([0., 0., 0.], dtype=float32, frozen=True)
+        """
+        check_option_names(options)
+        if value is not None and raw is not None:
+            raise TypeError("replace got both value= and raw=. Pass one of them.")
+        old, storage = self._rules, self._storage
+        name = options.get("storage", old.storage)
+        new = checked_rules(
+            options.get("frozen", old.frozen),
+            options.get("dynamic_mask", old.dynamic_mask and _storage.takes_dynamic_masks(name)),
+            options.get("hook", old.hook),
+            options.get("constraint", old.constraint),
+            name,
+        )
+        if value is None and raw is None and storage_for(new) is storage and new.constraint == old.constraint:
+            leaves, rules = storage.fork(self._source), new.replace(frozen=old.frozen, mask=old.mask)
+            if "mask" in options:
+                leaves, rules = storage.with_mask(leaves, rules, options["mask"])
+            if "frozen" in options:
+                leaves, rules = storage.with_frozen(leaves, rules, new.frozen)
+            return object.__new__(Param)._start(leaves, rules)
+
+        if value is not None:
+            raw = to_raw(as_array(value), new.constraint)
+        elif raw is not None:
+            raw = as_array(raw)
+        else:
+            raw = storage.unpack(self._source, old)
+            if new.constraint != old.constraint:
+                raw = to_raw(raw if old.constraint is None else old.constraint.forward(raw), new.constraint)
+        frozen = options.get("frozen", self.frozen)
+        mask = options["mask"] if "mask" in options else self.mask  # noqa: SIM401  (the old one may be unreadable)
+        if self._is_in_place and any(isinstance(x, tracing.Tracer) for x in (frozen, mask)):
+            # In a trace, the flag and the mask of a ref Param are data, and only a dynamic mask can hold them.
+            mask = jnp.logical_not(frozen) & as_booleans(True if mask is None else mask, raw.shape)
+            new = new.replace(frozen=False, dynamic_mask=True)
+        else:
+            new = new.replace(frozen=as_flag(frozen, "frozen"))
+        return object.__new__(Param)._start(*storage_for(new).pack(raw, new, mask))
+
+    def copy(self) -> Param:
+        """A Param with the same rules and numbers that shares nothing mutable with this one."""
+        return self.replace(raw=self.raw) if self._is_in_place else copy.copy(self)
+
+    def __copy__(self) -> Param:
+        return object.__new__(Param)._start(self._source, self._rules)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Param:
+        return self.replace(raw=copy.deepcopy(self.raw, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_raw, (self.raw, {name: getattr(self, name) for name in OPTIONS})
+
+    def __repr__(self) -> str:
+        return param_repr(self)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            return self._flatten() if name == "_flat" else object.__getattribute__(self, name)
+
+    def _flatten(self) -> tuple[Leaves, Rules]:
+        """Flattening, for a Param whose leaves depend on who asks."""
+        leaves, rules = self._stored
+        if (rules.hook or rules.constraint or self._is_in_place) and self._enters_custom_derivative():
+            # Somebody's rule takes its argument for an array. It would put tangents through the constraint, and skip
+            # or repeat the hook. So this is the read, and the rule gets its result.
+            storage = "array" if self._is_in_place else self.storage
+            return self.replace(self.value, hook=None, constraint=None, storage=storage)._flat
+        return self._storage.flatten(leaves, rules) if all(map(tracing.is_live, leaves)) else self._stored
+
+    def _enters_custom_derivative(self) -> bool:
+        call = callers.flattener().custom_call
+        arguments = jax.tree.leaves(callers.arguments(call)[1], is_leaf=lambda x: isinstance(x, Param)) if call else ()
+        return any(argument is self for argument in arguments)
+
+
+def from_raw(raw: Value, options: Mapping[str, Any]) -> Param:
+    """Make a Param from its unconstrained numbers and any of its constructor's options. Pickles name this."""
+    return Param(raw).replace(raw=raw, **options)
+
+
+def from_leaves(rules: Rules, leaves: Leaves) -> Param:
+    """Unflatten. jit calls this for each Param that it returns, at each call."""
+    param = _new(Param)
+    if rules.is_plain and type(leaves[0]) is _CONCRETE_ARRAY:
+        param._flat = param._stored = leaves, rules
+        return param
+    storage, leaves = storage_for(rules), tuple(leaves)
+    if all(map(tracing.is_live, leaves)):
+        if tracing.is_gradient_input(leaves[0]):
+            storage.trainable(leaves, rules)  # a mask that vmap or scan has sliced away must not pass for no mask
+        leaves = storage.guard(leaves, rules)
+    param._stored = leaves, rules
+    if rules.is_plain:
+        param._flat = param._stored
+    return param
+
+
+def _flatten_with_keys(param: Param) -> tuple[list[tuple[object, object]], Rules]:
+    leaves, rules = param._flat
+    return list(zip(map(jax.tree_util.GetAttrKey, storage_for(rules).keys), leaves, strict=True)), rules
+
+
+_new, _CONCRETE_ARRAY = object.__new__, tracing.CONCRETE_ARRAY
+jax.tree_util.register_pytree_with_keys(Param, _flatten_with_keys, from_leaves, operator.attrgetter("_flat"))
+accept_as_operand(Param)

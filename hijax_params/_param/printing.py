@@ -1,0 +1,49 @@
+"""How a Param prints: short at any size, and never an error, whatever its leaves have become."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from .._jax.arraylike import ArrayLike
+from .._rules.rules import describe
+
+if TYPE_CHECKING:
+    from .param import Param
+
+_MAX_ENTRIES = 24
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _numbers(array: jax.Array) -> str:
+    options: dict[str, Any] = {"separator": ", ", "threshold": _MAX_ENTRIES, "edgeitems": 2, "precision": 6}
+    return np.array2string(np.asarray(array), prefix="Param(", **options)
+
+
+def _with_numbers(param: Param) -> list[str]:
+    parts = [_numbers(param.value)]
+    if param.constraint is not None:  # for a gradient, this is the number that counts
+        parts.append(f"raw={_numbers(param.raw)}")
+    if not 0 < param.size <= _MAX_ENTRIES:
+        parts.append(f"shape={param.shape}")
+    options, mask = param._rules.fields() | {"frozen": param.frozen}, param.mask
+    if options["mask"] is None and mask is not None:
+        options["mask"] = _Text(f"{np.count_nonzero(mask)}/{mask.size}")
+    return [*parts, f"dtype={param.dtype}", *describe(options)]
+
+
+def param_repr(param: Param) -> str:
+    static = describe(param._rules.fields())
+    if not all(isinstance(leaf, jax.Array | np.ndarray | ArrayLike | jax.Ref) for leaf in param._leaves):
+        parts = [*map(repr, param._leaves), *static]
+    else:
+        try:
+            parts = _with_numbers(param)
+        except (TypeError, ValueError, RuntimeError):  # traced, donated, on other hosts, or not a value any more
+            parts = [f"{param.dtype}{list(param.shape)}", *static]
+    return f"Param({', '.join(parts)})"

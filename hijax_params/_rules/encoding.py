@@ -1,0 +1,51 @@
+"""Rules as JSON: the one encoding, which checkpoints, `jax.export` and Flax's serialization all use.
+
+`docs/checkpoint-format.md` specifies the fields. Decoding runs no code from the data.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._jax.types import Shape
+from . import builtin
+from .masks import StaticMask
+from .rules import Rules
+
+Fields = dict[str, Any]
+FUNCTIONS = ("hook", "constraint")
+
+
+def encode(rules: Rules, shape: Shape | None, store: Callable[[str, np.ndarray], object]) -> Fields:
+    """The rules of a value of `shape`. `store(field, array)` gives what stands for an array, such as a name."""
+    fields: Fields = {"frozen": rules.frozen, "storage": rules.storage, "dynamic_mask": rules.dynamic_mask}
+    for name in FUNCTIONS:
+        if isinstance(function := getattr(rules, name), builtin.Builtin):
+            # Numbers are written as text, because JSON has no infinity.
+            fields[name] = [function.name, *map(repr, dataclasses.astuple(function))]
+        elif function is not None:
+            fields[name] = {"own": getattr(function, "__name__", type(function).__name__.lstrip("_").lower())}
+    if rules.mask is not None:
+        fields["mask"] = store("mask", rules.mask.array)
+        if rules.mask.value_shape != shape:
+            fields["mask_for"] = rules.mask.value_shape
+    return fields
+
+
+def decode(fields: Mapping[str, Any], shape: Shape, fetch: Callable[[Any], np.ndarray], **own: object) -> Rules:
+    """The inverse of `encode`. `own` has the functions that `own_functions` names."""
+    options = {name: fields[name] for name in ("frozen", "storage", "dynamic_mask") if name in fields}
+    for name in FUNCTIONS:
+        options[name] = own[name] if name in own else fields.get(name) and builtin.named(*fields[name])
+    if fields.get("mask") is not None:
+        options["mask"] = StaticMask.of(fetch(fields["mask"]), tuple(fields.get("mask_for", shape)))
+    return Rules.of(**options)
+
+
+def own_functions(fields: Mapping[str, Any]) -> dict[str, str]:
+    """The names of the user's own hook and constraint, which are code and so are not in `fields`."""
+    return {name: fields[name]["own"] for name in FUNCTIONS if isinstance(fields.get(name), dict)}

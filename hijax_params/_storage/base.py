@@ -1,0 +1,97 @@
+"""What a storage must say. The defaults suit one whose first leaf is the value and whose rules are all static.
+
+A storage holds no data: its methods take a Param's leaves and rules. It deals in raw numbers, and knows nothing of
+hooks and constraints. The methods that make or change leaves return them before `guard` has seen them.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from .._jax.types import Booleans
+from .._rules.masks import MaskLike, StaticMask
+from .._rules.rules import Rules
+
+Leaves = tuple[Any, ...]  # arrays, or whatever `jax.tree.map` has put there: None, norms, Jacobians, other Params
+Present = Callable[[jax.Array], jax.Array]  # from raw numbers to what the model sees
+
+
+class Storage(abc.ABC):
+    keys: tuple[str, ...] = ("value",)  # the names of the leaves in key paths
+    packs_trainable = False  # whether the trainable entries are a leaf of their own, which needs a static mask
+
+    @abc.abstractmethod
+    def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
+        """Leaves through which no derivative reaches a held entry."""
+
+    @abc.abstractmethod
+    def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
+        """The raw numbers in the value's shape, with no derivative at held entries."""
+
+    def unpack(self, leaves: Leaves, rules: Rules) -> jax.Array:
+        """The same, with no rule added to them."""
+        return leaves[0]
+
+    def like(self, leaves: Leaves) -> jax.Array:
+        """A leaf with the shape, dtype and sharding of the value."""
+        return leaves[0]
+
+    def refs(self, leaves: Leaves) -> Leaves:
+        """The Refs that assignments go to, the value's first. With none, they go to the Param object."""
+        return ()
+
+    def pack(self, raw: jax.Array, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
+        """Lay out `raw`. `mask` is as the user gave it, and `rules` has no mask yet."""
+        return self.with_mask((raw,), rules, mask)
+
+    def with_raw(self, leaves: Leaves, rules: Rules, raw: jax.Array) -> Leaves:
+        return (raw, *leaves[1:])
+
+    def with_frozen(self, leaves: Leaves, rules: Rules, frozen: bool) -> tuple[Leaves, Rules]:
+        return leaves, rules.replace(frozen=frozen)
+
+    def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
+        return leaves, rules.replace(mask=None if mask is None else StaticMask.of(mask, self.like(leaves).shape))
+
+    def fork(self, leaves: Leaves) -> Leaves:
+        """Leaves with the same numbers, for a Param whose flag and mask will change on their own."""
+        return leaves
+
+    def frozen(self, leaves: Leaves, rules: Rules) -> bool:
+        return rules.frozen
+
+    def mask(self, leaves: Leaves, rules: Rules) -> Booleans | None:
+        return None if rules.mask is None else rules.mask.array
+
+    def trainable(self, leaves: Leaves, rules: Rules) -> Booleans | None:
+        """Booleans that broadcast against the value, or None if nothing is held."""
+        return rules.trainable(self.like(leaves))
+
+    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules]:
+        """What JAX gets. A storage that overrides this may ask who is calling."""
+        return leaves, rules
+
+    def take(self, leaves: Leaves, rules: Rules, index: object, present: Present) -> jax.Array | None:
+        """`value[index]`, if this storage has a cheaper way to it than the whole value."""
+        return None
+
+    def matmul(self, leaves: Leaves, rules: Rules, other: ArrayLike, present: Present) -> jax.Array | None:
+        """`value @ other`, likewise."""
+        return None
+
+    def trained(self, leaves: Leaves, rules: Rules) -> jax.Array:
+        """The array that an optimizer updates: the numbers of the first leaf."""
+        return self.unpack(leaves, rules)
+
+    def to_trained(self, raw: jax.Array, rules: Rules) -> jax.Array:
+        """From the value's shape to that of `trained`."""
+        return raw
+
+    def from_trained(self, trained: jax.Array, rules: Rules) -> jax.Array:
+        """The inverse of `to_trained`, with zeros at the entries that it drops."""
+        return trained

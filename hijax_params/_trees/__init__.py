@@ -1,0 +1,1 @@
+"""One walk over any tree, and the functions that select, edit and describe its parameters."""

@@ -1,0 +1,82 @@
+"""What the walk over a tree knows of frameworks, without importing one. The backends register all three kinds.
+
+A *box* is a framework's own node around a parameter, which the tree functions open and close. A *wrapper* is a node
+that stays in the structure and is only left out of paths. A *module* is a mutable container, which stays one object
+if it stands in two places. This is the one file where a lower layer loads a higher one, by name.
+"""
+
+from __future__ import annotations
+
+import abc
+import importlib
+import sys
+from typing import Any
+
+from .._param import Param
+
+
+class BoxHandler(abc.ABC):
+    """How a backend opens and closes one type of box."""
+
+    @abc.abstractmethod
+    def open(self, node: Any) -> object:
+        """The Param or array in `node`. If it holds no parameter, `node` itself."""
+
+    @abc.abstractmethod
+    def close(self, node: Any, leaf: object) -> object:
+        """A new box like `node`, around the Param or array `leaf`."""
+
+    @abc.abstractmethod
+    def copy(self, node: Any) -> object:
+        """A box that holds no parameter, as it goes into a new tree. A mutable one must not be shared."""
+
+    @abc.abstractmethod
+    def is_param(self, node: object) -> bool:
+        """Whether `node` has the members of a Param itself."""
+
+
+BOXES: dict[type, BoxHandler] = {}
+WRAPPERS: set[type] = set()
+MODULES: dict[type, str] = {}  # each with the way out for an instance that is not a pytree
+
+# A framework's trees can exist only once it has been imported; its backend is then loaded to register its boxes.
+_BACKENDS = {"flax.linen": "hijax_params.linen", "flax.nnx": "hijax_params.nnx"}
+
+
+def load_backends() -> None:
+    for framework, backend in _BACKENDS.items():
+        if framework in sys.modules and backend not in sys.modules:
+            importlib.import_module(backend)
+
+
+def box_for(node: object) -> BoxHandler | None:
+    return next((BOXES[base] for base in type(node).__mro__ if base in BOXES), None)
+
+
+def is_site(node: object) -> bool:
+    """For `is_leaf=`: stop at Params and at boxes."""
+    return isinstance(node, Param) or box_for(node) is not None
+
+
+def is_wrapper(node: object) -> bool:
+    return isinstance(node, tuple(WRAPPERS))
+
+
+def is_module(node: object) -> bool:
+    return isinstance(node, tuple(MODULES))
+
+
+def refuse_opaque(leaf: object) -> None:
+    for module_type, way_out in MODULES.items():
+        if isinstance(leaf, module_type):
+            raise TypeError(f"{type(leaf).__name__} is not a pytree, so its parameters cannot be seen. {way_out}")
+
+
+def is_statistic(path: str) -> bool:
+    """Whether `path` is in linen's collection of running averages, which are arrays like any parameter."""
+    return path.startswith("batch_stats/")
+
+
+def has_settings(node: object) -> bool:
+    """Whether `node` is an Equinox module, where a Python float is a setting, as Dropout's rate is."""
+    return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))

@@ -1,0 +1,204 @@
+"""A tree seen as a list of sites: the one walk that all the tree functions share.
+
+A *site* is a place in a tree, with its path. It holds a *parameter* (a Param, or a bare floating-point array or
+number) or something else, which is left alone. Paths and tree functions see through the boxes of `frameworks`.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.types import T
+from .._param import Param, refs_of
+from .._storage import hitype
+from . import frameworks, walk
+from . import paths as _paths
+from .frameworks import box_for, is_site
+
+Tree = Any
+Where = None | str | Sequence[str] | Callable[[str, Any], bool]
+_Build = Callable[[Iterator[object], dict[int, object]], Any]  # from the sites' nodes and the modules so far
+
+
+def is_param(x: object) -> bool:
+    """Whether `x` is a Param. Pass it as `is_leaf=` to map over whole Params and not their bare leaves.
+
+    It is also true of a `hijax_params.nnx.Param`.
+
+    >>> params = {"a": hp.Param(0.0, frozen=True), "b": hp.Param(0.0)}
+    >>> grads = jax.tree.map(jax.grad(jnp.sin), params, is_leaf=hp.is_param)
+    >>> print(grads["a"].raw, grads["b"].raw)
+    0.0 1.0
+    """
+    box = box_for(x)
+    return isinstance(x, Param) or (box is not None and box.is_param(x))
+
+
+def is_differentiable(leaf: object) -> bool:
+    """Python floats count, because `jax.grad` differentiates them and jit turns them into arrays."""
+    if isinstance(leaf, Param | float | complex) or hitype.type_of(leaf) is not None:
+        return True
+    return isinstance(leaf, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)) and jnp.issubdtype(
+        leaf.dtype, jnp.inexact
+    )
+
+
+def _refuse_stray_rules(node: object) -> None:
+    """A concrete `jax.Array` takes any attribute, so `array.frozen = True` succeeds and does nothing."""
+    for name in ("frozen", "mask"):
+        if isinstance(node, jax.Array) and name in getattr(node, "__dict__", ()):
+            raise TypeError(
+                f"`.{name}` was assigned on a bare array, where it has no effect. Remove the assignment (or "
+                f"`del array.{name}`), and use hp.freeze(tree, where) or hp.wrap(tree, where, mask=...)."
+            )
+
+
+def open_node(node: object) -> Any:
+    box = box_for(node)
+    return node if box is None else box.open(node)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    path: str
+    node: object  # what the tree holds here
+    leaf: Any  # the same, out of its box
+    is_setting: bool = False  # a Python number that is not a parameter
+
+    @property
+    def is_parameter(self) -> bool:
+        return is_differentiable(self.leaf) and not self.is_setting
+
+    @property
+    def param(self) -> Param:
+        """The parameter as a Param. A bare array is a trainable one."""
+        return self.leaf if isinstance(self.leaf, Param) else Param(self.leaf)
+
+    @property
+    def identity(self) -> int:
+        """Equal for sites that hold one and the same mutable object. Equal bare arrays are separate parameters."""
+        if isinstance(self.leaf, Param) and (refs := refs_of(self.leaf)):
+            return id(refs[0])
+        return id(self.node) if is_site(self.node) else id(self)
+
+    def close(self, leaf: object) -> object:
+        box = box_for(self.node)
+        return leaf if box is None else box.close(self.node, leaf)
+
+    def copy(self) -> object:
+        """The node, to go into a new tree unchanged. A ref Param stays the object that it is."""
+        if not self.is_parameter:
+            box = box_for(self.node)
+            return self.node if box is None else box.copy(self.node)
+        is_value = isinstance(self.leaf, Param) and not refs_of(self.leaf)
+        return self.close(self.leaf.copy() if is_value else self.leaf)
+
+
+class Sites(Generic[T]):
+    def __init__(self, tree: T, *, with_none: bool = False) -> None:
+        """`with_none` makes a site of each None, which JAX takes for an empty container."""
+        frameworks.load_backends()
+        self._tree, self.all = tree, list[Site]()
+        self._is_site = (lambda node: node is None or is_site(node)) if with_none else is_site
+        self._build = self._visit(tree, (), False)
+        self.parameters = [site for site in self.all if site.is_parameter]
+
+    def _visit(self, node: object, keys: walk.Keys, has_settings: bool) -> _Build:
+        path = _paths.join(keys)
+        with _paths.at(path):
+            level = None if self._is_site(node) else walk.branch(node)
+            if level is None:
+                _refuse_stray_rules(node)
+                self.all.append(Site(path, node, open_node(node), has_settings and type(node) in (float, complex)))
+                return lambda nodes, modules: next(nodes)
+        has_settings, is_named = has_settings or frameworks.has_settings(node), not frameworks.is_wrapper(node)
+        parts = [self._visit(child, (*keys, key) if is_named else keys, has_settings) for key, child in level.children]
+
+        def build(nodes: Iterator[object], modules: dict[int, object]) -> object:
+            new = level.rebuild([part(nodes, modules) for part in parts])
+            return modules.setdefault(id(node), new) if frameworks.is_module(node) else new
+
+        return build
+
+    @functools.cached_property
+    def treedef(self) -> jax.tree_util.PyTreeDef:
+        return jax.tree.structure(self._tree, is_leaf=self._is_site)
+
+    def unflatten(self, nodes: Iterable[object]) -> T:
+        """A tree with `nodes` at the sites, in which a module that stood in two places is still one object."""
+        return self._build(iter(nodes), {})
+
+    def distinct(self, sites: Iterable[Site] | None = None) -> list[Site]:
+        """Each parameter once, at the first of its sites."""
+        first: dict[int, Site] = {}
+        for site in self.parameters if sites is None else sites:
+            first.setdefault(site.identity, site)
+        return list(first.values())
+
+    def select(self, where: Where) -> list[Site]:
+        """The parameters that `where` selects. Each glob must match at least one."""
+        if where is None:
+            return self.parameters
+        paths = [site.path for site in self.parameters]
+        if callable(where):
+            chosen = [site for site in self.parameters if where(site.path, site.leaf)]
+            if not chosen:
+                raise ValueError(f"the function given as `where` selects nothing. {_paths.nearest('', paths)}")
+            return chosen
+        globs = [where] if isinstance(where, str) else where
+        if not isinstance(globs, list | tuple | set | frozenset) or not all(isinstance(glob, str) for glob in globs):
+            raise TypeError(f"`where` must be None, a glob, a list of globs or f(path, leaf), but it is {where!r}.")
+        if not globs:
+            raise ValueError("`where` is an empty list, which selects nothing. Pass None to select everything.")
+        known, matched = set(paths), set()
+        for glob in globs:
+            is_literal = glob in known and not {"*", "?", "["} & set(glob)  # a long list of paths stays linear
+            found = {glob} if is_literal else {path for path in paths if _paths.matches(path, glob)}
+            if not found:
+                raise ValueError(f"where={glob!r} matches no parameter. {_paths.nearest(glob, paths)}")
+            matched |= found
+        return [site for site in self.parameters if site.path in matched]
+
+    def map(self, function: Callable[[Site], object], sites: Iterable[Site]) -> T:
+        """A new tree with `function(site)` as the leaf of each of `sites`.
+
+        An object that stands in two places is mapped once and stays shared. Other Params and boxes are copied,
+        so that assigning to one in the new tree leaves the old tree alone.
+        """
+        new = {}
+        for site in self.distinct(sites):
+            with _paths.at(site.path):
+                new[site.identity] = site.close(function(site))
+        for site in self.all:
+            if site.identity not in new:
+                new[site.identity] = site.copy()
+        return self.unflatten([new[site.identity] for site in self.all])
+
+
+def by_path(arrays: object, sites: Sites, name: str, *, parameters_only: bool = True) -> dict[str, Any]:
+    """`arrays` as `{path: array}`. They may also come as a tree that is nested like that of `sites`."""
+    paths = {site.path: site.is_parameter or not parameters_only for site in sites.all}
+    if len(paths) < len(sites.all):
+        twice = collections.Counter(site.path for site in sites.all).most_common(1)[0][0]
+        raise ValueError(f"two places in the tree have the path {twice!r}, so the {name} are ambiguous. Rename a key.")
+    found = {}
+    if "" in paths and not isinstance(arrays, Mapping):  # the tree is one parameter
+        arrays = {"": arrays}
+    if isinstance(arrays, Mapping):  # nested lists at a parameter's path are one array
+        found = {str(key): x for key, x in arrays.items() if isinstance(x, list | tuple) and paths.get(str(key))}
+        arrays = {key: x for key, x in arrays.items() if str(key) not in found}
+    for site in Sites(arrays).all:
+        if site.path not in paths:
+            near = _paths.nearest(site.path, [path for path, wanted in paths.items() if wanted])
+            raise ValueError(f"the {name} have the path {site.path!r}, which is not in the tree. {near}")
+        if paths[site.path]:  # integers and the like are left alone
+            found[site.path] = site.leaf
+    return found

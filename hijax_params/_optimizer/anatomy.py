@@ -11,8 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.tree_util import PyTreeDef
 
+from .._jax.types import Shape, T
 from .view import is_absent
+
+Step = tuple[optax.Updates, optax.OptState]
 
 # By class name, because optax does not export all of these.
 _CLOCKS = {
@@ -32,30 +37,30 @@ _CLOCKS = {
 }
 
 
-def _clock_fields(node: Any) -> tuple[str, ...]:
+def _clock_fields(node: object) -> tuple[str, ...]:
     return _CLOCKS.get(type(node).__name__, ()) if type(node).__module__.startswith("optax.") else ()
 
 
-def read_clocks(state: Any) -> list[Any]:
+def read_clocks(state: optax.OptState) -> list[jax.Array]:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: bool(_clock_fields(node)))
     return [getattr(node, field) for node in nodes for field in _clock_fields(node)]
 
 
-def with_clocks(state: Any, clocks: Sequence[Any]) -> Any:
+def with_clocks(state: T, clocks: Sequence[jax.Array]) -> T:
     remaining = iter(clocks)
 
-    def reset(node: Any) -> Any:
+    def reset(node: Any) -> object:
         fields = _clock_fields(node)
         return node._replace(**{field: next(remaining) for field in fields}) if fields else node
 
     return jax.tree.map(reset, state, is_leaf=lambda node: bool(_clock_fields(node)))
 
 
-def owners(state: Any, treedef: Any) -> list[int | None]:
+def owners(state: optax.OptState, treedef: PyTreeDef) -> list[int | None]:
     """For each leaf of `state`, the position in `treedef` of the parameter that owns it, or None."""
     root = treedef.node_data()
 
-    def per_parameter(node: Any) -> list[Any] | None:
+    def per_parameter(node: object) -> list[object] | None:
         if root is not None and type(node) is not root[0]:
             return None
         try:
@@ -74,17 +79,19 @@ def owners(state: Any, treedef: Any) -> list[int | None]:
     return found
 
 
-def _holds_only_arrays(part: Any) -> bool:
+def _holds_only_arrays(part: object) -> bool:
     """Tells one parameter's share of a state from a state in a chain, when the params are a tuple too."""
     if type(part) is list:  # SM3 keeps an array for each axis
         return all(hasattr(x, "shape") for x in part)
     return is_absent(part) or hasattr(part, "shape")
 
 
-def blend(ours: Any, theirs: Any, treedef: Any, choose: Callable[[int, Any, Any], Any]) -> tuple[Any, Any]:
+def blend(
+    ours: Step, theirs: Step, treedef: PyTreeDef, choose: Callable[[int, jax.Array, jax.Array], jax.Array]
+) -> Step:
     """Join two `(updates, state)` results: `choose(owner, ours, theirs)` for owned leaves, and ours for shared ones."""
 
-    def blended(first: Any, second: Any) -> Any:
+    def blended(first: T, second: T) -> T:
         leaves, structure = jax.tree.flatten(first)
         parts = zip(owners(first, treedef), leaves, jax.tree.leaves(second), strict=True)
         return structure.unflatten([a if owner is None else choose(owner, a, b) for owner, a, b in parts])
@@ -92,12 +99,12 @@ def blend(ours: Any, theirs: Any, treedef: Any, choose: Callable[[int, Any, Any]
     return blended(ours[0], theirs[0]), blended(ours[1], theirs[1])
 
 
-def is_entrywise(leaf: Any, shape: tuple[int, ...]) -> bool:
+def is_entrywise(leaf: jax.Array, shape: Shape) -> bool:
     """Whether an owned leaf has a number, or a history of them, for each entry of its parameter."""
     return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.shape[max(leaf.ndim - len(shape), 0) :] == shape
 
 
-def remembers_start(init: Callable[[Any], Any], params: Any) -> bool:
+def remembers_start(init: optax.TransformInitFn, params: optax.Params) -> bool:
     """Whether the initial state depends on the values of the params, as that of schedule-free optimizers does."""
     jaxpr = jax.make_jaxpr(lambda params: init(params))(params).jaxpr
     used = {id(var) for equation in jaxpr.eqns for var in equation.invars} | set(map(id, jaxpr.outvars))

@@ -6,19 +6,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
+from .._jax.types import T
 from .._param import Param
-from .._trees.sites import Sites, Tree
+from .._trees.sites import Sites
 from .own_clocks import with_own_clocks
 from .state import OptimizerState
 from .wrapper import Optimizer, as_transformation, optimizer
 
 
-def snapshot(param: Param, raw: Any = None) -> Param:
+def snapshot(param: Param, raw: jax.Array | None = None) -> Param:
     """`param` with array storage, and with its flag and its mask together as a dynamic mask."""
     return Param(param.raw if raw is None else raw, mask=param.trainable, dynamic_mask=True)
 
@@ -31,12 +32,17 @@ class FixedLayout:
             raise TypeError(f"{user} applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
         self._tx = optimizer(with_own_clocks(as_transformation(tx)))
 
-    def init(self, params: Tree) -> OptimizerState:
+    def init(self, params: optax.Params) -> OptimizerState:
         return self._tx.init(params)
 
     def update(
-        self, grad: Tree, state: OptimizerState, params: Tree, value: Any, value_fn: Callable[[Tree], Any]
-    ) -> tuple[Tree, OptimizerState]:
+        self,
+        grad: optax.Updates,
+        state: OptimizerState,
+        params: T,
+        value: jax.Array,
+        value_fn: Callable[[T], jax.Array],
+    ) -> tuple[T, OptimizerState]:
         """The last two are for line searches."""
         resting = jnp.stack([~jnp.any(site.leaf.mask) for site in Sites(params).parameters])
         return self._tx.update(grad, state, params, resting=resting, value=value, grad=grad, value_fn=value_fn)

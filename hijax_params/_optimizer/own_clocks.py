@@ -6,7 +6,7 @@ when it runs.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ import optax
 from .._jax.tracing import Tracer
 from . import anatomy
 from .view import is_absent
+
+_Progress = tuple[anatomy.Step, jax.Array, jax.Array]  # the result so far, who has stepped, and the next clocks
 
 
 class OwnClocksState(NamedTuple):
@@ -25,11 +27,13 @@ class OwnClocksState(NamedTuple):
 def with_own_clocks(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
     """`update` then takes `resting`: a flag for each parameter, whose clocks stay at zero while it is set."""
 
-    def init(params: Any) -> OwnClocksState:
+    def init(params: optax.Params) -> OwnClocksState:
         inner = tx.init(params)
         return OwnClocksState(inner, jnp.zeros((len(jax.tree.leaves(params)), len(anatomy.read_clocks(inner))), int))
 
-    def update(grads: Any, state: Any, params: Any = None, *, resting: Any, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: optax.Updates, state: OwnClocksState, params: optax.Params, *, resting: jax.Array, **extra: object
+    ) -> anatomy.Step:
         if not state.clocks.size:
             updates, inner = tx.update(grads, state.inner, params, **extra)
             return updates, OwnClocksState(inner, state.clocks)
@@ -37,7 +41,7 @@ def with_own_clocks(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
         sites, treedef = jax.tree.flatten(params, is_leaf=is_absent)
         row_of = {i: row for row, i in enumerate(i for i, site in enumerate(sites) if hasattr(site, "shape"))}
 
-        def run(done: Any, clocks: Any) -> tuple[Any, Any, Any]:
+        def run(done: jax.Array, clocks: jax.Array) -> _Progress:
             """Step the first parameter that is not done, and all that are as old as it is."""
             age = state.clocks[jnp.argmin(done)]
             aged = anatomy.with_clocks(state.inner, [t.astype(dtype) for t, dtype in zip(age, dtypes, strict=True)])
@@ -46,7 +50,7 @@ def with_own_clocks(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
             next_clocks = jnp.array(anatomy.read_clocks(result[1]), clocks.dtype)
             return result, peers, jnp.where(peers[:, None], next_clocks, clocks)
 
-        def next_age(carry: Any) -> Any:
+        def next_age(carry: _Progress) -> _Progress:
             ours, done, clocks = carry
             theirs, peers, clocks = run(done, clocks)
             result = anatomy.blend(ours, theirs, treedef, lambda i, a, b: jnp.where(peers[row_of[i]], b, a))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 from .._jax.sharding import sharded_like
-from .._jax.types import Shape
+from .._jax.types import Booleans, Shape
 from .._rules.rules import Rules
 from .._storage import storage_for
 from . import anatomy
@@ -47,7 +47,7 @@ class OptimizerState(NamedTuple):
     layout: Layout  # first, so that a serializer which restores the fields in order checks it before the rest
     inner: optax.OptState  # the state of the wrapped transformation, with the clocks of cohort 0
     clocks: tuple[tuple[jax.Array, ...], ...]  # of cohorts 1, 2, ...
-    was_trainable: dict[str, jax.Array]  # the last dynamic masks, only if `anatomy.remembers_start`
+    was_trainable: dict[str, Booleans]  # the last dynamic masks, only if `anatomy.remembers_start`
 
 
 def _seats(view: View) -> dict[int, Seat]:
@@ -67,7 +67,7 @@ def cohorts(state: OptimizerState, view: View) -> list[int]:
     return [0 if array is None else next(seats).cohort for array in view.arrays]
 
 
-def dynamic_masks(view: View) -> dict[int, Any]:
+def dynamic_masks(view: View) -> dict[int, Booleans]:
     return {i: mask for i, mask in enumerate(view.trainable) if mask is not None and view.rules(i).dynamic_mask}
 
 
@@ -151,7 +151,7 @@ def _carried_over(
     old_leaves = dict(jax.tree.leaves_with_path(state.inner))
     leaves, treedef = jax.tree.flatten_with_path(fresh.inner)
 
-    def moved(old: Any, new: Any, i: int) -> Any:
+    def moved(old: jax.Array, new: jax.Array, i: int) -> jax.Array:
         if i not in stay:
             return new
         is_sliced = stay[i].value_shape != seats[i].value_shape
@@ -168,7 +168,7 @@ def _carried_over(
         elif _is_flattened(tx, view, keys, new):
             before = dict(zip((seat.path for seat in state.layout.seats), _split(old, state.layout), strict=True))
             parts = zip(seats.items(), _split(new, fresh.layout), strict=True)
-            vectors = [moved(before.get(seat.path), part, i).ravel() for (i, seat), part in parts]
+            vectors = [moved(before.get(seat.path, part), part, i).ravel() for (i, seat), part in parts]
             result.append(jnp.concatenate([new[:0], *vectors]))
         elif np.shape(old) == np.shape(new):
             result.append(old)
@@ -181,7 +181,7 @@ def _carried_over(
     return treedef.unflatten(result)
 
 
-def _moved(old: Any, fresh: Any, before: Seat, after: Seat, was_trainable: Any | None) -> Any:
+def _moved(old: jax.Array, fresh: jax.Array, before: Seat, after: Seat, was_trainable: Booleans | None) -> jax.Array:
     """One owned leaf. Entries keep their state if they trained before and train now; the others start afresh."""
     if before.rules is after.rules:
         return old
@@ -191,13 +191,13 @@ def _moved(old: Any, fresh: Any, before: Seat, after: Seat, was_trainable: Any |
         return jax.vmap(lambda old, fresh: _moved(old, fresh, before, after, was_trainable))(old, fresh)
     source, target = storage_for(before.rules), storage_for(after.rules)
     old, fresh = source.from_trained(old, before.rules), target.from_trained(fresh, after.rules)
-    kept: Any = True if was_trainable is None else was_trainable
-    for seat in (before, after):
-        kept = kept if seat.rules.mask is None else kept & seat.rules.trainable(old)
+    kept: Booleans | bool = True if was_trainable is None else was_trainable
+    for mask in (before.rules.trainable(old), after.rules.trainable(old)):
+        kept = kept if mask is None else mask & kept
     return target.to_trained(jnp.where(kept, old, fresh), after.rules)
 
 
-def _is_flattened(tx: optax.GradientTransformation, view: View, keys: Any, leaf: Any) -> bool:
+def _is_flattened(tx: optax.GradientTransformation, view: View, keys: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
     """Whether a leaf has one number for each entry of all parameters, as under `optax.flatten`."""
     params = view.params()
     if np.shape(leaf) != (sum(array.size for array in jax.tree.leaves(params)),):
@@ -207,7 +207,7 @@ def _is_flattened(tx: optax.GradientTransformation, view: View, keys: Any, leaf:
     return other is not None and other.shape == (2 * leaf.size,)
 
 
-def _split(vector: Any, layout: Layout) -> list[Any]:
+def _split(vector: jax.Array, layout: Layout) -> list[jax.Array]:
     ends = np.cumsum([0, *(math.prod(seat.shape) for seat in layout.seats)])
     return [vector[a:b].reshape(seat.shape) for a, b, seat in zip(ends, ends[1:], layout.seats, strict=False)]
 
@@ -229,7 +229,7 @@ def with_dynamic_masks(tx: optax.GradientTransformation, state: OptimizerState, 
     return state._replace(inner=treedef.unflatten(leaves), was_trainable=was_trainable)
 
 
-def _restarted(old: Any, fresh: Any, kept: Any, shape: Shape) -> Any:
+def _restarted(old: jax.Array, fresh: jax.Array, kept: Booleans, shape: Shape) -> jax.Array:
     if not anatomy.is_entrywise(old, shape):
         if old.ndim == 0:  # a count or a hyperparameter, which only seems owned when the tree is a single Param
             return old

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from .._param import Param, by_value, map_leaves, refs_of
 from .._storage.ref import is_superseded
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
-from .._trees.sites import Site, Sites, Tree
+from .._trees.sites import Site, Sites
 from . import fixed_layout
 from .state import OptimizerState
 
@@ -33,7 +33,7 @@ class Trainer:
     4.0 2.0
     """
 
-    def __init__(self, tx: optax.GradientTransformation, params: Tree) -> None:
+    def __init__(self, tx: optax.GradientTransformation, params: optax.Params) -> None:
         self._tx = fixed_layout.FixedLayout(tx, "Trainer")
         self.params = params
         self._sites = Sites(params)
@@ -63,7 +63,7 @@ class Trainer:
         for ref, leaf in zip(jax.tree.leaves(self._state), jax.tree.leaves(state), strict=True):
             ref[...] = jnp.asarray(leaf, ref.dtype)
 
-    def step(self, loss: Callable[..., Any], *args: Any, has_aux: bool = False) -> Any:
+    def step(self, loss: Callable[..., Any], *args: object, has_aux: bool = False) -> Any:
         """Differentiate `loss(*args)` with respect to this Trainer's params, update them, and return the loss.
 
         With `has_aux`, `loss` returns `(loss, aux)` and so does this. `loss` is traced, as under `jax.jit`, so if
@@ -82,7 +82,7 @@ class Trainer:
         self._check_reads(closure.captured)
         values = closure.read()
 
-        def run(raws: list[Any]) -> tuple[Any, Any]:
+        def run(raws: list[jax.Array]) -> tuple[jax.Array, Any]:
             given = {site.identity: raw for site, raw in zip(self._own, raws, strict=True)}
             result, writes = closure(
                 [given.get(id(x), value) for x, value in zip(closure.captured, values, strict=True)]
@@ -95,7 +95,7 @@ class Trainer:
         snapshot = self._snapshot({id(closure.captured[position]): x for position, x in writes.items()})
         params = self._tree(snapshot)
 
-        def value_fn(params: Tree) -> Any:
+        def value_fn(params: optax.Params) -> jax.Array:
             return run([site.leaf.raw for site in Sites(params).parameters])[0]
 
         updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
@@ -107,7 +107,7 @@ class Trainer:
         aux = treedef.unflatten(other if array is None else array for array, other in zip(aux, others, strict=True))
         return (value, aux) if has_aux else value
 
-    def _check_reads(self, captured: list[Any]) -> None:
+    def _check_reads(self, captured: Sequence[object]) -> None:
         if not {site.identity for site in self._own} & set(map(id, captured)):
             raise ValueError(
                 "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
@@ -120,18 +120,18 @@ class Trainer:
                 "instead, or make a new Trainer."
             )
 
-    def _snapshot(self, assigned: dict[int, Any]) -> list[Param]:
+    def _snapshot(self, assigned: dict[int, jax.Array]) -> list[Param]:
         """The params as they will be once the Refs in `assigned`, by id, have their new contents."""
         now = (map_leaves(lambda x: assigned.get(id(x), x), site.leaf) for site in self._own)
         return list(map(fixed_layout.snapshot, now))
 
-    def _tree(self, leaves: list[Any]) -> Tree:
+    def _tree(self, leaves: Sequence[object]) -> optax.Params:
         """The user's structure, with None at each further place of a shared Param."""
         by_site = dict(zip(self._own, leaves, strict=True))
         return self._sites.treedef.unflatten([by_site.get(site) for site in self._sites.all])
 
 
-def _by_value(node: Any) -> Any:
+def _by_value(node: object) -> object:
     return by_value(node) if isinstance(node, Param) else node
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from .._jax.types import Booleans
 from .._param import Param, like, pattern_of, refs_of, rules_of, trained, with_trained
 from .._rules.hold import select
 from .._rules.masks import broadcasts
@@ -21,20 +22,20 @@ from .._rules.rules import Rules
 from .._storage import storage_for
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
-from .._trees.sites import Site, Sites, Tree, open_node
+from .._trees.sites import Site, Sites, open_node
 
 # Not None, which some of optax takes for a leaf. Not `optax.MaskedNode`, which costs each jitted step a Python call.
 ABSENT = ()
 
 
-def is_absent(node: Any) -> bool:
+def is_absent(node: object) -> bool:
     return node is None or isinstance(node, optax.MaskedNode) or (type(node) is tuple and not node)
 
 
 class View:
     """Lists here run over all sites, with None at those that do not train."""
 
-    def __init__(self, params: Tree) -> None:
+    def __init__(self, params: optax.Params) -> None:
         # Lookahead keeps two copies of the parameters, and its gradients have the structure of one.
         self._slow = View(params.slow) if isinstance(params, optax.LookaheadParams) else None
         self.sites = Sites(params if self._slow is None else params.fast)
@@ -52,15 +53,15 @@ class View:
     def rules(self, i: int) -> Rules:
         return rules_of(self.sites.all[i].leaf)
 
-    def _tree(self, arrays: Sequence[Any]) -> Tree:
+    def _tree(self, arrays: Sequence[jax.Array | None]) -> optax.Params:
         pairs = zip(arrays, self.trainable, strict=True)
         return self.treedef.unflatten([ABSENT if x is None else select(mask, x) for x, mask in pairs])
 
-    def params(self) -> Tree:
+    def params(self) -> optax.Params:
         fast = self._tree(self.arrays)
         return fast if self._slow is None else optax.LookaheadParams(fast, self._slow.params())
 
-    def nodes_of(self, grads: Tree) -> list[Any]:
+    def nodes_of(self, grads: optax.Updates) -> list[Any]:
         try:
             return self.treedef.flatten_up_to(grads)
         except ValueError as error:
@@ -71,7 +72,7 @@ class View:
                 + ". Differentiate with respect to the tree that you pass to update."
             ) from error
 
-    def grads(self, grads: Tree) -> Tree:
+    def grads(self, grads: optax.Updates) -> optax.Params:
         """The view of a gradient. Its own rules may be older than those of the params, which decide."""
         arrays = []
         for i, (node, array) in enumerate(zip(self.nodes_of(grads), self.arrays, strict=True)):
@@ -90,14 +91,14 @@ class View:
                 arrays.append(storage_for(self.rules(i)).to_trained(dense, self.rules(i)))
         return self._tree(arrays)
 
-    def is_like_params(self, tree: Any) -> bool:
+    def is_like_params(self, tree: object) -> bool:
         return jax.tree.structure(tree, is_leaf=is_site) == self.treedef
 
-    def updates(self, inner: Tree, grads: Tree) -> Tree:
+    def updates(self, inner: optax.Params, grads: optax.Updates) -> optax.Params:
         """Updates with the structure and the rules of the params, which add nothing to a held entry."""
         if self._slow is not None and isinstance(inner, optax.LookaheadParams):
             return optax.LookaheadParams(self.updates(inner.fast, grads), self._slow.updates(inner.slow, grads))
-        nodes: list[Any] = []
+        nodes: list[object] = []
         parts = zip(
             self.sites.all, self.treedef.flatten_up_to(inner), self.nodes_of(grads), self.trainable, strict=True
         )
@@ -111,9 +112,9 @@ class View:
                 nodes.append(_refilled(site, update, _no_change))
         return self.treedef.unflatten(nodes)
 
-    def whole(self, inner: Tree) -> Tree:
+    def whole(self, inner: optax.Params) -> optax.Params:
         """The params, with the trainable entries taken from a view: what a line search evaluates the loss on."""
-        nodes: list[Any] = []
+        nodes: list[object] = []
         parts = zip(self.sites.all, self.treedef.flatten_up_to(inner), self.arrays, self.trainable, strict=True)
         for site, new, old, trainable in parts:
             if old is None:
@@ -126,7 +127,7 @@ class View:
 _NO_CHANGE = -0.0  # adding it keeps every number, and adding 0.0 would flip the sign of -0.0
 
 
-def _no_change(leaf: Any) -> Any:
+def _no_change(leaf: object) -> jax.Array | int | None:
     if isinstance(leaf, int):
         return 0
     if not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -134,7 +135,7 @@ def _no_change(leaf: Any) -> Any:
     return jnp.full_like(jnp.asarray(leaf), _NO_CHANGE)
 
 
-def _fitting(update: Any, site: Site) -> Any:
+def _fitting(update: jax.Array, site: Site) -> jax.Array:
     """Adding an update of another shape would broadcast the parameter. Only here, as DP-SGD takes stacked gradients."""
     leaf = trained(site.leaf) if isinstance(site.leaf, Param) else site.leaf
     if not broadcasts(np.shape(update), np.shape(leaf)):
@@ -145,7 +146,7 @@ def _fitting(update: Any, site: Site) -> Any:
     return update
 
 
-def _refilled(site: Site, array: Any | None, other: Callable[[Any], Any]) -> Any:
+def _refilled(site: Site, array: jax.Array | None, other: Callable[[object], object]) -> object:
     """The site's node with `array` as the leaf that trains, and `other` applied to the remaining leaves."""
     if not isinstance(site.leaf, Param):
         return site.close(array)
@@ -156,7 +157,7 @@ def _same_layout(a: Rules, b: Rules) -> bool:
     return a.storage == b.storage and a.mask is b.mask
 
 
-def _trained(param: Param) -> tuple[Any, Any]:
+def _trained(param: Param) -> tuple[jax.Array | None, Booleans | None]:
     if refs_of(param):
         raise TypeError(
             'hp.optimizer returns updates, but a Param with storage="ref" is updated in place. '

@@ -8,7 +8,7 @@ from typing import Any
 
 import optax
 
-from .._trees.sites import Tree
+from .._jax.types import T
 from . import anatomy, state
 from .state import OptimizerState
 from .view import View
@@ -25,10 +25,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             `tx.inner_params(lambda p: optax.contrib.schedule_free_eval_params(state.inner, p), params)`.
     """
 
-    adapt: Callable[[OptimizerState, Tree], OptimizerState]
+    adapt: Callable[[OptimizerState, optax.Params], OptimizerState]
 
     @staticmethod
-    def inner_params(function: Callable[[Tree], Tree], params: Tree) -> Tree:
+    def inner_params(function: Callable[[T], T], params: T) -> T:
         view = View(params)
         return view.whole(function(view.params()))
 
@@ -50,10 +50,12 @@ def optimizer(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimizer:
         return tx
     inner = as_transformation(tx)
 
-    def init(params: Tree) -> OptimizerState:
+    def init(params: optax.Params) -> OptimizerState:
         return state.initial(inner, View(params))
 
-    def update(grads: Tree, old: Any, params: Tree = None, **extra: Any) -> tuple[Tree, OptimizerState]:
+    def update(
+        grads: optax.Updates, old: OptimizerState, params: optax.Params | None = None, **extra: object
+    ) -> tuple[optax.Updates, OptimizerState]:
         if params is None:
             raise ValueError(
                 "hp.optimizer reads the flags and masks from the params, but update got none. "
@@ -69,7 +71,7 @@ def optimizer(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimizer:
     return result
 
 
-def as_transformation(tx: Any) -> optax.GradientTransformationExtraArgs:
+def as_transformation(tx: optax.GradientTransformation | optax.MultiSteps) -> optax.GradientTransformationExtraArgs:
     if isinstance(tx, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(tx.init, tx.update)
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -77,7 +79,7 @@ def as_transformation(tx: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(tx)
 
 
-def _checked(old: Any) -> OptimizerState:
+def _checked(old: object) -> OptimizerState:
     if not isinstance(old, OptimizerState):
         raise TypeError(
             f"the state is a {type(old).__name__}, which hp.optimizer did not make. "
@@ -86,10 +88,10 @@ def _checked(old: Any) -> OptimizerState:
     return old
 
 
-def _viewed(extra: dict[str, Any], view: View) -> dict[str, Any]:
+def _viewed(extra: dict[str, object], view: View) -> dict[str, object]:
     """Translate the extra arguments of line searches, SAM and Sophia, which users write for the whole params."""
 
-    def translated(name: str, argument: Any) -> Any:
+    def translated(name: str, argument: Any) -> object:
         if name in ("value_fn", "obj_fn"):
             # optax reads the signature to choose which of the extra arguments to pass on.
             return functools.wraps(argument, updated=())(lambda inner, *a, **k: argument(view.whole(inner), *a, **k))
@@ -102,8 +104,12 @@ def _viewed(extra: dict[str, Any], view: View) -> dict[str, Any]:
 
 
 def _run_cohorts(
-    tx: optax.GradientTransformationExtraArgs, view: View, grads: Tree, old: OptimizerState, extra: dict[str, Any]
-) -> tuple[Tree, OptimizerState]:
+    tx: optax.GradientTransformationExtraArgs,
+    view: View,
+    grads: optax.Updates,
+    old: OptimizerState,
+    extra: dict[str, object],
+) -> tuple[optax.Updates, OptimizerState]:
     """Run `tx` once for each cohort, with that cohort's clocks, and keep the part that belongs to it.
 
     Each run sees the whole tree, so global norms are right. Under jit, the parts that are not kept are never computed.

@@ -141,7 +141,7 @@ class CompactStorage(Storage):
     def unpack(self, leaves: Leaves, rules: Rules) -> jax.Array:
         (entries, held), layout = leaves, _layout(rules)
         if isinstance(held, jax.ShapeDtypeStruct):
-            return held
+            return leaves[1]
         if not jax.tree_util.all_leaves(leaves):  # a Hessian: each of its leaves has this Param's axes first
             return jax.tree.map(layout.scatter_leading, held, entries)
         stacked = held.ndim - len(layout.value_shape)  # by vmap, or in a Jacobian

@@ -11,7 +11,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 import numpy as np
 
@@ -105,14 +105,14 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, metadata
 
 
-def _checked_entry(name: str, entry: Any) -> tuple[str, tuple[int, ...], list[int]]:
+def _checked_entry(name: str, entry: object) -> tuple[str, tuple[int, ...], list[int]]:
     fields = entry if isinstance(entry, dict) else {}
     code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
-    if not (isinstance(code, str) and is_shape(shape) and _are_counts(offsets) and len(offsets or ()) == 2):
+    if not (isinstance(code, str) and is_shape(shape) and _are_counts(offsets) and len(offsets) == 2):
         raise damaged(f"{name!r} lacks a valid dtype, shape or data_offsets")
     if code not in _DTYPE_OF:
         raise ValueError(f"{name!r} has the dtype {code[:40]!r}, which is not one of {', '.join(_DTYPE_OF)}.")
-    return _DTYPE_OF[code], tuple(entry["shape"]), entry["data_offsets"]
+    return _DTYPE_OF[code], tuple(fields["shape"]), fields["data_offsets"]
 
 
 def _fetch(file: BinaryIO, offset: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -125,11 +125,11 @@ def _fetch(file: BinaryIO, offset: int, dtype: str, shape: tuple[int, ...]) -> n
     return data.view(DTYPES[dtype]).reshape(shape)
 
 
-def _are_counts(numbers: Any) -> bool:
+def _are_counts(numbers: object) -> TypeGuard[list[int]]:
     return isinstance(numbers, list) and all(type(n) is int and 0 <= n < 2**63 for n in numbers)
 
 
-def is_shape(shape: Any) -> bool:
+def is_shape(shape: object) -> bool:
     # The size of an empty array says nothing of its other axes, which NumPy and XLA multiply all the same.
     return _are_counts(shape) and len(shape) <= MAX_RANK and math.prod(filter(None, shape)) < 2**56
 

@@ -13,22 +13,26 @@ import numpy as np
 import optax
 
 from .._jax import tracing
+from .._jax.types import Shape, Shaped, T
 from .._optimizer import OptimizerState, Seat
-from .._param import Param, refs_of
-from .._rules import builtin
+from .._param import Param, like, map_leaves, refs_of, rules_of
+from .._rules import encoding
+from .._rules.rules import Rules
+from .._storage import storage_for
 from .._trees import paths as _paths
 from .._trees.frameworks import load_backends
-from .._trees.sites import Tree
-from .._trees.walk import unboxed
+from .._trees.paths import join
+from .._trees.walk import Keys, unboxed
+from ..constraints import Constraint
 from . import container, manifest
 from . import nodes as kinds
 from .manifest import Node
-from .tensors import DTYPES, Tensor
+from .tensors import DTYPES, Array, Tensor
 
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-def describe(tree: Tree) -> tuple[Node, dict[str, Tensor]]:
+def describe(tree: object) -> tuple[Node, dict[str, Tensor]]:
     load_backends()
     describer = _Describer()
     return describer.node(tree, ()), describer.named_tensors()
@@ -37,7 +41,7 @@ def describe(tree: Tree) -> tuple[Node, dict[str, Tensor]]:
 class _Describer:
     def __init__(self) -> None:
         self._wanted: list[tuple[Node, str, str, Tensor]] = []
-        self._first: dict[Hashable, tuple[Node, Any]] = {}
+        self._first: dict[Hashable, tuple[Node, object]] = {}
         self._groups = itertools.count()
 
     def named_tensors(self) -> dict[str, Tensor]:
@@ -54,7 +58,7 @@ class _Describer:
             tensors[node[field]] = tensor
         return tensors
 
-    def _tensor(self, node: Node, field: str, path: str, like: Any, fetch: Callable[[], Any]) -> None:
+    def _tensor(self, node: Node, field: str, path: str, like: Shaped | Param, fetch: Callable[[], Array]) -> None:
         if like.dtype.name not in DTYPES or len(like.shape) >= container.MAX_RANK:
             raise TypeError(
                 f"an array of dtype {like.dtype} and {len(like.shape)} axes cannot be saved. "
@@ -63,22 +67,22 @@ class _Describer:
         name = (path or "value").encode(errors="backslashreplace").decode() + ("" if field == "tensor" else f":{field}")
         self._wanted.append((node, field, name, Tensor(like.dtype.name, tuple(like.shape), fetch)))
 
-    def _share(self, node: Node, field: str, identity: Hashable, owner: Any) -> None:
+    def _share(self, node: Node, field: str, identity: Hashable, owner: object) -> None:
         first, _ = self._first.setdefault((field, identity), (node, owner))  # `owner` stays alive, so its id is its own
         if first is not node:
             node[field] = first.setdefault(field, next(self._groups))
 
-    def node(self, boxed: Any, keys: tuple[Any, ...]) -> Node:
+    def node(self, boxed: object, keys: Keys) -> Node:
         if len(keys) > manifest.MAX_DEPTH:
             raise ValueError(
-                f"the tree is nested more than {manifest.MAX_DEPTH} levels deep under {manifest.join(keys[:5])!r}, "
+                f"the tree is nested more than {manifest.MAX_DEPTH} levels deep under {join(keys[:5])!r}, "
                 "which is the limit. Flatten it, and check that it does not contain itself."
             )
-        with _paths.at(manifest.join(keys)):
+        with _paths.at(join(keys)):
             content, _ = unboxed(boxed)
             branch = kinds.branch(content)
             if branch is None:
-                node = self._leaf(content, manifest.join(keys))
+                node = self._leaf(content, join(keys))
         if branch is not None:
             node = self._branch(content, branch[0], keys)
         identity = kinds.identity(boxed, content)
@@ -88,11 +92,11 @@ class _Describer:
             self._share(node, "shared", identity, boxed)
         return node
 
-    def _branch(self, content: Any, children: kinds.Children, keys: tuple[Any, ...]) -> Node:
+    def _branch(self, content: object, children: kinds.Children, keys: Keys) -> Node:
         if content is None or isinstance(content, optax.MaskedNode):
             return {"kind": "none" if content is None else "absent"}
         if len(dict(children)) != len(children):
-            raise ValueError(f"two children of {manifest.join(keys)!r} have keys that print alike. Rename one.")
+            raise ValueError(f"two children of {join(keys)!r} have keys that print alike. Rename one.")
         node: Node = {"kind": "object", "type": type(content).__name__}
         if isinstance(content, OptimizerState):
             node = {"kind": "optimizer", "seats": [self._seat(seat, keys) for seat in content.layout.seats]}
@@ -102,15 +106,16 @@ class _Describer:
         node["children"] = [[key, self.node(child, (*keys, key))] for key, child in children]
         return node
 
-    def _seat(self, seat: Seat, keys: tuple[Any, ...]) -> Node:
+    def _seat(self, seat: Seat, keys: Keys) -> Node:
         node: Node = {"path": seat.path, "value_shape": seat.value_shape, "shape": seat.shape, "cohort": seat.cohort}
-        node |= {"storage": seat.rules.storage, "dynamic_mask": seat.rules.dynamic_mask}
-        if (mask := seat.rules.mask) is not None:
-            self._tensor(node, "mask", manifest.join((*keys, "layout", seat.path)), mask.array, lambda: mask.array)
-            node["mask_for"] = mask.value_shape
+        self._encode(node, seat.rules, None, join((*keys, "layout", seat.path)))
+        del node["frozen"]  # a parameter that has a seat is not
         return node
 
-    def _leaf(self, leaf: Any, path: str) -> Node:
+    def _encode(self, node: Node, rules: Rules, shape: Shape | None, path: str) -> None:
+        node |= encoding.encode(rules, shape, lambda field, x: self._tensor(node, field, path, x, lambda: x))
+
+    def _leaf(self, leaf: object, path: str) -> Node:
         if isinstance(leaf, Param):
             return self._param(leaf, path)
         if type(leaf) is str or (type(leaf) is int and not -(2**63) <= leaf < 2**63):
@@ -139,7 +144,7 @@ class _Describer:
         elif jax.typeof(leaf).weak_type:
             node["form"] = "weak"
 
-        def current() -> Any:
+        def current() -> jax.Array:
             return leaf[...] if node["form"] == "ref" else leaf
 
         if not kinds.is_key_array(leaf):
@@ -152,31 +157,24 @@ class _Describer:
         return node
 
     def _param(self, param: Param, path: str) -> Node:
-        for leaf in param._leaves:
-            _require_numbers(leaf)
-        if not jax.dtypes.issubdtype(getattr(param._leaves[0], "dtype", object), np.inexact):
+        map_leaves(_require_numbers, param)
+        if not jax.dtypes.issubdtype(getattr(like(param), "dtype", object), np.inexact):
             raise TypeError("the Param holds no floating-point array any more. Save its leaves, or leave it out.")
-        node: Node = {"kind": "param", "frozen": param.frozen}
-        node |= {"storage": param.storage, "dynamic_mask": param.dynamic_mask}
+        node: Node = {"kind": "param"}
         self._tensor(node, "tensor", path, param, lambda: _numbers(param, param.constraint))
         if param.constraint is not None:
             self._tensor(node, "raw", path, param, lambda: _numbers(param, None))
-        for option in ("hook", "constraint"):
-            if (function := getattr(param, option)) is not None:
-                node[option] = _function(function)
-        if (static := param._rules.mask) is not None:
-            self._tensor(node, "mask", path, static.array, lambda: static.array)
-            if static.value_shape != param.shape:
-                node["mask_for"] = static.value_shape
-        elif param.dynamic_mask or param.mask is not None:
+        self._encode(node, rules_of(param), param.shape, path)
+        node["frozen"] = param.frozen  # that of a ref Param is data, like its mask
+        if "mask" not in node and (param.dynamic_mask or param.mask is not None):
             self._tensor(node, "mask", path, jax.ShapeDtypeStruct(param.shape, bool), lambda: _mask(param))
-        if (ref := next(iter(refs_of(param)), None)) is not None:
+        for ref in refs_of(param)[:1]:
             self._share(node, "shared_value", id(ref), ref)
         return node
 
 
-def _numbers(param: Param, constraint: Any) -> Any:
-    needs_work = constraint is not None or param._storage.packs_trainable
+def _numbers(param: Param, constraint: Constraint | None) -> jax.Array:
+    needs_work = constraint is not None or storage_for(rules_of(param)).packs_trainable
     return _computed(param, constraint) if needs_work else param.raw
 
 
@@ -184,26 +182,20 @@ def _numbers(param: Param, constraint: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _computed(param: Param, constraint: Any) -> jax.Array:
-    raw = param._storage.unpack(param._leaves, param._rules)
-    return raw if constraint is None else constraint.forward(raw)
+def _computed(param: Param, constraint: Constraint | None) -> jax.Array:
+    return param.raw if constraint is None else constraint.forward(param.raw)
 
 
 @jax.jit
 def _mask(param: Param) -> jax.Array:
-    return jnp.broadcast_to(param.mask, param.shape)
+    return jnp.broadcast_to(jnp.asarray(param.mask), param.shape)
 
 
-def _function(function: Any) -> Any:
-    if isinstance(function, builtin.Builtin):
-        return [function.name, *map(repr, __import__("dataclasses").astuple(function))]
-    return {"own": getattr(function, "__name__", type(function).__name__.lstrip("_").lower())}
-
-
-def _require_numbers(leaf: Any) -> None:
+def _require_numbers(leaf: T) -> T:
     if isinstance(leaf, tracing.Tracer):
         raise TypeError("the value is traced. Save outside jit, grad and other transforms.")
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise TypeError("the value is only a shape, and has no numbers to save.")
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
         raise ValueError("the array was donated or deleted. Save the tree that the step returned.")
+    return leaf

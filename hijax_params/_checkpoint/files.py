@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
-from .._trees.sites import Tree
 from . import container, manifest
 from .atomic import replacing
 from .describe import describe
@@ -15,7 +15,7 @@ from .restore import restore
 from .tensors import DTYPES, Tensor
 
 
-def save(path: str | os.PathLike[str], tree: Tree) -> None:
+def save(path: str | os.PathLike[str], tree: object) -> None:
     """Write `tree`, with the rules of its Params, to one safetensors file.
 
     The file is replaced atomically: if the process dies or the disk fills, the earlier one stays whole. Other tools
@@ -32,7 +32,7 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
         container.write(file, tensors, {manifest.KEY: manifest.encode(node, tensors)})
 
 
-def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
+def load(path: str | os.PathLike[str], like: object = None) -> Any:
     """Read a tree from a safetensors file. No code from the file runs, and no dtype is changed.
 
     Dicts, lists and tuples need no template. For anything else pass `like`, which may be abstract. It gives the

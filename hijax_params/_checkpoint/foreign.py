@@ -7,29 +7,28 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
 from .._jax import tracing
 from .._param import Param
 from .._trees.frameworks import load_backends
-from .._trees.sites import Tree
-from .._trees.walk import unboxed
+from .._trees.paths import join
+from .._trees.walk import Keys, unboxed
 from . import nodes as kinds
-from .manifest import Node, join
-from .restore import Keys, places, restore
+from .manifest import Node
+from .restore import restore
 from .tensors import Tensor, fits_jax
 
 
-def restore_foreign(tensors: Mapping[str, Tensor], like: Tree) -> Tree:
+def restore_foreign(tensors: Mapping[str, Tensor], like: object) -> object:
     if like is None:
         return restore({"kind": "dict", "children": [[n, _array(n, tensors)] for n in tensors]}, tensors, None)
     load_backends()
     nodes: dict[Keys, Node] = {}
     claims = collections.Counter[str]()
     tied = collections.defaultdict[Hashable, list[Keys]](list)
-    for keys, boxed, leaf in places(like):
+    for keys, boxed, leaf in kinds.places(like):
         name = next((name for name in (join(keys) or "value", ".".join(map(str, keys))) if name in tensors), None)
         if name is not None:
             nodes[keys] = _array(name, tensors)
@@ -58,7 +57,7 @@ def _equal(first: Node, second: Node, tensors: Mapping[str, Tensor]) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.fetch(), b.fetch())
 
 
-def _mirror(like: Any, keys: Keys, nodes: Mapping[Keys, Node]) -> Node | None:
+def _mirror(like: object, keys: Keys, nodes: Mapping[Keys, Node]) -> Node | None:
     branch = kinds.branch(unboxed(like)[0])
     if branch is None:
         return nodes.get(keys)

@@ -14,19 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._param import Param, from_leaves, from_raw, refs_of
-from .._param.options import OPTIONS
-from .._rules import builtin
-from .._rules.masks import StaticMask
-from .._storage import hitype
+from .._jax.types import Shape
+from .._param import Edits, Param, from_leaves, from_raw, refs_of, rules_of
+from .._param import like as stand_in
+from .._param.options import OPTIONS, to_raw
+from .._rules import builtin, encoding
+from .._rules.masks import StaticMask, as_booleans
+from ..constraints import Constraint
 from . import nodes as kinds
 from .container import damaged
 from .manifest import Node
-from .tensors import DTYPES, Tensor, fits_jax, sharding_of, text, to_device, to_host
+from .tensors import DTYPES, Array, Tensor, fits_jax, sharding_of, text, to_device, to_host
 
 Build = Callable[[], Any]
 
-NO_LIKE: Any = object()  # None is a tree too
+NO_LIKE = object()  # None is a tree too
 
 
 class Mismatch(Exception):
@@ -36,11 +38,14 @@ class Mismatch(Exception):
 class LeafPlanner:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
-        self.assignments: list[Callable[[], None]] = []  # to the Refs of `like`, made once everything has been read
+        self.edits = Edits()
         self._sources: dict[int, Hashable] = {}
         self._values: dict[int, Param] = {}
 
-    def plan(self, node: Node, like: Any) -> Build:
+    def fetch(self, name: str) -> np.ndarray:
+        return np.asarray(self.tensors[name].fetch())
+
+    def plan(self, node: Node, like: object) -> Build:
         if node["kind"] == "kept":
             return lambda: like
         if node["kind"] == "external":
@@ -55,7 +60,7 @@ class LeafPlanner:
             return lambda: node["value"]
         if like is not NO_LIKE:
             self._compare(node, like)
-        if (ref := next(iter(refs_of(like)), None)) is not None:
+        for ref in refs_of(like)[:1]:
             source = next((field, node[field]) for field in ("shared_value", "shared", "tensor") if field in node)
             if self._sources.setdefault(id(ref), source) != source:
                 raise Mismatch("`like` has this Ref in another place too, but the checkpoint has two separate values")
@@ -65,7 +70,7 @@ class LeafPlanner:
 
     def _compare(self, node: Node, like: Any) -> None:
         dtype, shape = self._type(node)
-        if isinstance(like, (Param, *kinds.ARRAYS)) or bool(refs_of(like)):
+        if isinstance(like, (Param, *kinds.ARRAYS)) or refs_of(like):
             # A step count starts as a Python number and leaves jit as an array, so only its kind can be compared.
             same_dtype = _kind(dtype) == _kind(like.dtype) if node.get("form") == "python" else _same(dtype, like.dtype)
             fits = same_dtype and shape == like.shape
@@ -75,7 +80,7 @@ class LeafPlanner:
         if not fits:
             raise Mismatch(f"{text(dtype, shape)} in the checkpoint, {_text_of(like)} in `like`")
 
-    def _type(self, node: Node) -> tuple[Any, tuple[int, ...]]:
+    def _type(self, node: Node) -> tuple[np.dtype, Shape]:
         tensor = self.tensors[node["tensor"]]
         if "key" not in node:
             return DTYPES[tensor.dtype], tensor.shape
@@ -86,10 +91,10 @@ class LeafPlanner:
         return keys.dtype, keys.shape
 
     def _array(self, node: Node, like: Any) -> Build:
-        tensor, form, ref = self.tensors[node["tensor"]], node["form"], next(iter(refs_of(like)), None)
+        tensor, form = self.tensors[node["tensor"]], node["form"]
         if form in ("python", "numpy_scalar") and tensor.shape:
             raise damaged("a scalar has axes")
-        if form == "python" and ref is None and sharding_of(like) is None:
+        if form == "python" and not refs_of(like) and sharding_of(like) is None:
             return lambda: to_host(tensor.fetch()).item()
         if form == "python":
             return self._placed(lambda: jnp.asarray(to_host(tensor.fetch()).item(), like.dtype), like)
@@ -99,23 +104,16 @@ class LeafPlanner:
             return lambda: np.require(to_host(tensor.fetch()), requirements="W")[() if is_scalar else ...]
         _require_jax_dtype(tensor)
 
-        def read() -> Any:
+        def read() -> Array:
             if "key" in node:
-                return jax.random.wrap_key_data(tensor.fetch(), impl=node["key"])
+                return jax.random.wrap_key_data(jnp.asarray(tensor.fetch()), impl=node["key"])
             return _weakly_typed(tensor.fetch()) if form == "weak" else tensor.fetch()
 
         build = self._placed(read, like)
         return (lambda: jax.new_ref(build())) if form == "ref" and like is NO_LIKE else build
 
-    def _placed(self, read: Build, like: Any) -> Build:
-        def build() -> Any:
-            array = to_device(read(), sharding_of(like))
-            if not refs_of(like):
-                return array
-            self.assignments.append(lambda: like.__setitem__(..., array))
-            return like
-
-        return build
+    def _placed(self, read: Build, like: object) -> Build:
+        return lambda: self.edits.put(like, to_device(read(), sharding_of(like)))
 
     def _param(self, node: Node, like: Any) -> Build:
         is_in_place = isinstance(like, Param) and bool(refs_of(like))
@@ -125,7 +123,7 @@ class LeafPlanner:
             raise damaged("a value and its raw numbers differ in shape or dtype")
         if node.get("form") != "python":
             _require_jax_dtype(tensor)
-        if bool(refs_of(like)) and not is_in_place:
+        if refs_of(like) and not is_in_place:
             raise Mismatch('a Param in the checkpoint, a bare Ref in `like`. Use a Param with storage="ref" there')
         options = self._options(node, like)
         if is_in_place:
@@ -136,76 +134,68 @@ class LeafPlanner:
                         f"is filled in place, where its {name} cannot change. Give it the same {name}, or get new "
                         'Params with like=hp.wrap(like, storage="array")'
                     )
-        static = like._rules.mask if node.get("foreign") else None
+        static = rules_of(like).mask if node.get("foreign") else None
         mask_for = tuple(node.get("mask_for", tensor.shape if static is None else static.value_shape))
-        sharding = sharding_of(hitype.unbox(like._storage.like(like._leaves)) if isinstance(like, Param) else like)
+        sharding = sharding_of(stand_in(like) if isinstance(like, Param) else like)
 
         def build() -> Param:
             numbers = tensor.fetch()
             raw = to_device(numbers.astype(like.dtype) if node.get("form") == "python" else numbers, sharding)
             del numbers
             mask = self.tensors[node["mask"]].fetch() if "mask" in node else options["mask"]
-            if node.get("foreign") and options["constraint"] is not None:
-                raw = options["constraint"].to_raw(raw)
+            if node.get("foreign"):
+                raw = to_raw(raw, options["constraint"])
             elif isinstance(node.get("constraint"), dict):
                 _check_constraint(options["constraint"], raw, value.fetch())
             if mask is not None and options["dynamic_mask"] and mask.shape == raw.shape:
                 mask = to_device(mask, sharding_of(raw))
             if is_in_place:
-                from_raw(jax.ShapeDtypeStruct(raw.shape, raw.dtype), {"mask": mask})  # checks the mask
-                self.assignments.append(functools.partial(_assign, like, raw, options["frozen"], mask))
-                return like
+                mask = None if mask is None else as_booleans(mask, raw.shape)
+                return self.edits.put(like, raw, frozen=options["frozen"], mask=mask)
             param = _made(raw, options | {"mask": mask}, mask_for)
             if "shared_value" in node:
                 first = self._values.setdefault(node["shared_value"], param)
-                if (first.shape, first.dtype, first.storage) != (param.shape, param.dtype, param.storage):
+                if not (refs_of(first) and refs_of(param)) or (first.shape, first.dtype) != (param.shape, param.dtype):
                     raise damaged("Params that share a value differ in shape, dtype or storage")
-                param = from_leaves(param._rules, (first._leaves[0], *param._leaves[1:]))
+                param = from_leaves(rules_of(param), (refs_of(first)[0], *refs_of(param)[1:]))
             # Waiting frees the temporary arrays. A Ref can only be waited for by reading it.
             jax.block_until_ready(param if not refs_of(param) else param.frozen)
             return param
 
         return build
 
-    def _options(self, node: Node, like: Any) -> dict[str, Any]:
+    def _options(self, node: Node, like: object) -> dict[str, Any]:
         """The options of the Param to be made. A mask that is in the checkpoint has yet to be read."""
         if node.get("foreign"):
             options = {name: getattr(like, name) for name in OPTIONS}
             if isinstance(options["mask"], jax.ShapeDtypeStruct):
                 raise Mismatch("the file has no masks, and the dynamic mask in `like` is only a shape. Pass a real one")
             return options
-        options = {name: node[name] for name in ("frozen", "dynamic_mask", "storage") if name in node}
-        functions = {name: _function(node.get(name), name, like) for name in ("hook", "constraint")}
-        return {"frozen": False, "dynamic_mask": False, "mask": None} | options | functions
+        own = {kind: _own_function(kind, name, like) for kind, name in encoding.own_functions(node).items()}
+        return encoding.decode(node | {"mask": None}, (), self.fetch, **own).options()
 
 
-def _function(spec: Any, name: str, like: Any) -> Any:
-    if not isinstance(spec, dict):
-        return spec and builtin.named(*spec)
-    function = getattr(like, name) if isinstance(like, Param) else None
+def _own_function(kind: str, name: str, like: object) -> object:
+    function = getattr(rules_of(like), kind)
     if function is None or isinstance(function, builtin.Builtin):
         raise Mismatch(
-            f"it was saved with your own {name} ({spec['own']}), and a checkpoint holds no code. "
-            f"Pass like= with a Param that has this {name} here"
+            f"it was saved with your own {kind} ({name}), and a checkpoint holds no code. "
+            f"Pass like= with a Param that has this {kind} here"
         )
     return function
 
 
-def _made(raw: Any, options: dict[str, Any], mask_for: tuple[int, ...]) -> Param:
+def _made(raw: jax.Array, options: dict[str, Any], mask_for: Shape) -> Param:
     """A Param whose static mask was made for the shape `mask_for`, which `vmap` or `scan` may have changed since."""
     if mask_for == raw.shape:
         return from_raw(raw, options)
     if raw.ndim > len(mask_for) and raw.shape[raw.ndim - len(mask_for) :] == mask_for:
         return jax.vmap(lambda raw: _made(raw, options, mask_for))(raw)
     unmasked = from_raw(raw, options | {"mask": None})
-    return from_leaves(unmasked._rules.replace(mask=StaticMask.of(options["mask"], mask_for)), (unmasked.raw,))
+    return from_leaves(rules_of(unmasked).replace(mask=StaticMask.of(options["mask"], mask_for)), (unmasked.raw,))
 
 
-def _assign(param: Param, raw: Any, frozen: bool, mask: Any) -> None:
-    param.raw, param.frozen, param.mask = raw, frozen, mask
-
-
-def _check_constraint(constraint: Any, raw: Any, saved: Any) -> None:
+def _check_constraint(constraint: Constraint, raw: jax.Array, saved: Array) -> None:
     """A checkpoint cannot say which function the user's own constraint was, but it knows what came out of it."""
     tolerance = math.sqrt(jnp.finfo(raw.dtype).eps)
     saved = to_device(saved, sharding_of(raw))
@@ -223,26 +213,26 @@ def _require_jax_dtype(tensor: Tensor) -> None:
         )
 
 
-def _weakly_typed(array: Any) -> jax.Array:
+def _weakly_typed(array: Array) -> Array:
     """A weak type decides the dtype of later results, so a run would not resume exactly without it."""
     weak = jnp.full(array.shape, np.zeros((), array.dtype).item())
     return weak.at[...].set(array) if weak.dtype == array.dtype else array
 
 
-def _is_numpy(like: Any) -> bool:
+def _is_numpy(like: object) -> bool:
     return isinstance(like, np.ndarray | np.generic)
 
 
-def _same(saved: Any, dtype: Any) -> bool:
+def _same(saved: np.dtype, dtype: np.dtype) -> bool:
     return str(saved) == dtype.name  # by name, which leaves byte order out
 
 
-def _kind(dtype: Any) -> str | None:
+def _kind(dtype: np.dtype) -> str | None:
     names = ("bool", "integer", "floating", "complexfloating")
     return next((kind for kind in names if jnp.issubdtype(dtype, getattr(jnp, kind))), None)
 
 
-def _text_of(leaf: Any) -> str:
+def _text_of(leaf: object) -> str:
     if hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type):
         return text(leaf.dtype, leaf.shape)
     return kinds.external_text(leaf) or f"a value of type {type(leaf).__name__}"

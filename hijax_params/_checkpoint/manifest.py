@@ -11,6 +11,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._jax.types import Shaped
+from .._trees.paths import join
+from .._trees.walk import Keys
 from .container import damaged, is_shape, parse_json
 from .tensors import DTYPES, Tensor, text
 
@@ -31,7 +34,7 @@ def encode(tree: Node, tensors: Mapping[str, Tensor]) -> str:
 
 
 def decode(
-    data: str | bytes, found: Mapping[str, Any], adopt: Callable[[str, str, tuple[int, ...]], Tensor]
+    data: str | bytes, found: Mapping[str, object], adopt: Callable[[str, str, tuple[int, ...]], Tensor]
 ) -> tuple[Node, dict[str, Tensor]]:
     """The tree and its tensors. `adopt(name, dtype, shape)` makes each from those that were `found`."""
     manifest = parse_json(data, "manifest")
@@ -51,19 +54,19 @@ def decode(
     return manifest["tree"], tensors
 
 
-def unlike_manifest(name: str, dtype: str, shape: tuple[int, ...], found: Any | None) -> ValueError:
+def unlike_manifest(name: str, dtype: str, shape: tuple[int, ...], found: Tensor | Shaped | None) -> ValueError:
     state = "missing" if found is None else text(found.dtype, found.shape)
     return damaged(f"the tensor {name!r} is {state}, but the manifest says {text(dtype, shape)}")
 
 
-def is_key(key: Any) -> bool:
+def is_key(key: object) -> bool:
     """Whether JSON keeps this key of a dict. It turns a tuple into a list, which no key can be."""
-    if type(key) in (tuple, list):
+    if type(key) is tuple or type(key) is list:
         return all(map(_is_plain_key, key))
     return _is_plain_key(key)
 
 
-def _is_plain_key(key: Any) -> bool:
+def _is_plain_key(key: object) -> bool:
     return key is None or type(key) in (str, int, bool) or (type(key) is float and math.isfinite(key))
 
 
@@ -71,25 +74,21 @@ def children(node: Node) -> list[tuple[Any, Node]]:
     return [(tuple(key) if type(key) is list else key, child) for key, child in node.get("children", ())]
 
 
-def join(keys: tuple[Any, ...]) -> str:
-    return "/".join(map(str, keys))
-
-
 def _is(*types: type) -> Check:
     return lambda x: type(x) in types
 
 
-def _is_count(x: Any) -> bool:
+def _is_count(x: object) -> bool:
     return type(x) is int and x >= 0
 
 
-def _is_function(x: Any) -> bool:
+def _is_function(x: object) -> bool:
     if isinstance(x, dict):
         return list(x) == ["own"] and isinstance(x["own"], str)
     return isinstance(x, list) and bool(x) and all(isinstance(part, str) for part in x)
 
 
-def _are_children(pairs: Any) -> bool:
+def _are_children(pairs: object) -> bool:
     if not (isinstance(pairs, list) and all(type(p) is list and len(p) == 2 and is_key(p[0]) for p in pairs)):
         return False
     return len(dict(children({"children": pairs}))) == len(pairs)
@@ -98,10 +97,10 @@ def _are_children(pairs: Any) -> bool:
 def _schema(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Check]]:
     """The fields of each kind of node, and of a seat. Those that end in `?` may be left out."""
 
-    def is_tensor(name: Any) -> bool:
+    def is_tensor(name: object) -> bool:
         return isinstance(name, str) and name in tensors
 
-    def is_mask(name: Any) -> bool:
+    def is_mask(name: str) -> bool:
         return is_tensor(name) and tensors[name].dtype == "bool"
 
     branch: dict[str, Check] = {"children": _are_children}
@@ -130,7 +129,7 @@ def _schema(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Check]]:
     }
 
 
-def _check_fields(node: Any, fields: Mapping[str, Check], where: str) -> None:
+def _check_fields(node: object, fields: Mapping[str, Check], where: str) -> None:
     place = f"its manifest at {where!r}" if where else "its manifest"
     if not isinstance(node, dict):
         raise damaged(f"{place} is not a JSON object")
@@ -142,7 +141,7 @@ def _check_fields(node: Any, fields: Mapping[str, Check], where: str) -> None:
             raise damaged(f"{place} has no valid {name!r}")
 
 
-def _check_node(node: Any, schema: dict[str, dict[str, Check]], keys: tuple[Any, ...]) -> None:
+def _check_node(node: Node, schema: dict[str, dict[str, Check]], keys: Keys) -> None:
     if len(keys) > MAX_DEPTH:
         raise ValueError(f"its tree is nested more than {MAX_DEPTH} levels deep, which is the limit.")
     path, kind = join(keys), node.get("kind") if isinstance(node, dict) else None

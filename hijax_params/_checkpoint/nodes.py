@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._jax.types import Shaped
 from .._param import Param, refs_of, rules_of
 from .._trees import walk
 from .._trees.frameworks import box_for
@@ -18,19 +19,30 @@ from . import manifest
 NUMBERS = (bool, int, float, complex)
 ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
-Children = list[tuple[Any, Any]]
+Children = list[tuple[Hashable, Any]]
 
 
 def branch(node: object) -> walk.Branch | None:
     """`walk.branch`, with keys that JSON can hold."""
-    # JAX would sort the keys of a dict, and refuse those that it cannot sort.
-    is_dict = type(node) is dict
-    level = (
-        walk.Branch(list(node.items()), lambda new: dict(zip(node, new, strict=True))) if is_dict else walk.branch(node)
-    )
+    level = walk.branch(node) if type(node) is not dict else _in_order(node)
     return level and level._replace(
         children=[(key if manifest.is_key(key) else str(key), x) for key, x in level.children]
     )
+
+
+def _in_order(node: dict[Hashable, object]) -> walk.Branch:
+    """JAX would sort the keys of a dict, and refuse those that it cannot sort."""
+    return walk.Branch(list(node.items()), lambda new: dict(zip(node, new, strict=True)))
+
+
+def places(boxed: object, keys: walk.Keys = ()) -> Iterator[tuple[walk.Keys, object, object]]:
+    """The keys of each leaf of a user's tree, with the leaf in its box and out of it."""
+    content, _ = walk.unboxed(boxed)
+    level = branch(content)
+    if level is None:
+        yield keys, boxed, content
+    for key, child in level.children if level else ():
+        yield from places(child, (*keys, key))
 
 
 def identity(node: object, content: object) -> Hashable | None:
@@ -42,11 +54,11 @@ def identity(node: object, content: object) -> Hashable | None:
     return id(content) if isinstance(content, Param) or refs_of(content) else None
 
 
-def is_key_array(leaf: Any) -> bool:
+def is_key_array(leaf: Shaped) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def external_text(leaf: Any) -> str | None:
+def external_text(leaf: object) -> str | None:
     """How a checkpoint notes a leaf that is code and not data, and must come from `like`. None for any other."""
     if isinstance(leaf, enum.Enum):
         return f"{type(leaf).__name__}.{leaf.name}"
@@ -55,7 +67,7 @@ def external_text(leaf: Any) -> str | None:
     return "function" if _is_function(leaf) else None
 
 
-def _is_function(leaf: Any) -> bool:
+def _is_function(leaf: object) -> bool:
     """An object that can be called is not one if it may hold weights, which would then be lost."""
     if not callable(leaf):
         return False

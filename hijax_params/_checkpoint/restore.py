@@ -9,28 +9,24 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import optax
 
 from .._optimizer import Layout, OptimizerState, Seat
 from .._param import refs_of
-from .._rules.masks import StaticMask
-from .._rules.rules import Rules
+from .._rules import encoding
 from .._storage import storage_for
 from .._trees import paths as _paths
 from .._trees.frameworks import box_for, load_backends
-from .._trees.sites import Tree
-from .._trees.walk import unboxed
+from .._trees.paths import join
+from .._trees.walk import Keys, unboxed
 from . import manifest
 from . import nodes as kinds
 from .leaves import NO_LIKE, Build, LeafPlanner, Mismatch
-from .manifest import Node, join
+from .manifest import Node
 from .tensors import Tensor
-
-Keys = tuple[Any, ...]
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
 _SHOWN = 20  # problems in one error
@@ -38,7 +34,7 @@ _PLAIN = {"dict": dict, "list": list, "tuple": tuple}
 _EMPTY = {"none": None, "absent": optax.MaskedNode()}
 
 
-def restore(tree: Node, tensors: Mapping[str, Tensor], like: Tree, problems: tuple[str, ...] = ()) -> Tree:
+def restore(tree: Node, tensors: Mapping[str, Tensor], like: object, problems: tuple[str, ...] = ()) -> object:
     load_backends()
     planner = _Planner(LeafPlanner(tensors), list(problems))
     build = planner.plan(tree, NO_LIKE if like is None else like, ())
@@ -47,13 +43,11 @@ def restore(tree: Node, tensors: Mapping[str, Tensor], like: Tree, problems: tup
         lines += [f"\n  and {len(planner.problems) - _SHOWN} more"] if len(planner.problems) > _SHOWN else []
         heading = "it cannot be loaded as it is" if like is None else "it does not fit `like`"
         raise ValueError(f"{heading}:{''.join(lines)}")
-    # Laying out a large array takes room, of which there is most before the others are loaded.
-    for _, read in sorted(planner.reads, key=lambda sized: -sized[0]):
-        read()
-    result = build()
-    for assign in planner.leaves.assignments:
-        assign()
-    return result
+    with planner.leaves.edits:
+        # Laying out a large array takes room, of which there is most before the others are loaded.
+        for _, read in sorted(planner.reads, key=lambda sized: -sized[0]):
+            read()
+        return build()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +74,7 @@ class _Planner:
         self.problems.append(f"{join(keys)!r}: {what}" if keys else what)
         return lambda: None
 
-    def plan(self, node: Node, boxed: Any, keys: Keys) -> Build:
+    def plan(self, node: Node, boxed: object, keys: Keys) -> Build:
         like, close = unboxed(boxed)
         problems, reads = len(self.problems), len(self.reads)
         content = self._content(node, like, keys)
@@ -90,44 +84,44 @@ class _Planner:
             content = alone._content(node, NO_LIKE, keys)
             if not alone.problems:
                 del self.problems[problems:]
-        if bool(refs_of(like)):
+        if refs_of(like):
             self.reads.append((0, content))
             return lambda: boxed
 
         # A leaf is shared as it was when saved. A container is shared only if `like` shares it too.
-        group = (node["shared"], id(like) if "children" in node else None) if "shared" in node else None
+        group: Hashable = (node["shared"], id(like) if "children" in node else None) if "shared" in node else None
         if group is None and "tensor" in node and box_for(boxed):
             group = self._tie(node, boxed, keys)
         content = self._once(group, content)
         if "tensor" in node:
             self.reads.append((self.leaves.tensors[node["tensor"]].nbytes, content))
-        return self._once((group, type(boxed)) if group and box_for(boxed) else None, lambda: close(content()))
+        return self._once((group, id(type(boxed))) if group and box_for(boxed) else None, lambda: close(content()))
 
-    def _tie(self, node: Node, variable: Any, keys: Keys) -> tuple[Any, ...]:
+    def _tie(self, node: Node, variable: object, keys: Keys) -> Hashable:
         """A model that went through `jax.jit` is saved with copies of a shared variable. `like` ties them again."""
         first, its_keys = self.variables.setdefault(id(variable), (node, keys))
         if first is not node and self._contents(first) != self._contents(node):
             self._problem(keys, f"`like` shares it with {join(its_keys)!r}, but the two differ in the checkpoint")
         return "like", id(variable)
 
-    def _contents(self, node: Node) -> dict[str, Any]:
+    def _contents(self, node: Node) -> Node:
         tensors = self.leaves.tensors
         return {
             name: hashlib.sha256(np.asarray(tensors[x].fetch()).tobytes()).digest() if name in _TENSORS else x
             for name, x in node.items()
         }
 
-    def _once(self, group: tuple[Any, ...] | None, build: Build) -> Build:
+    def _once(self, group: Hashable | None, build: Build) -> Build:
         build = functools.cache(build)
         return build if group is None else self.shared.setdefault(group, build)
 
-    def _is_relaid(self, node: Node, like: Any, keys: Keys) -> bool:
+    def _is_relaid(self, node: Node, like: object, keys: Keys) -> bool:
         if self.relaid is None:
             return False
         shapes = self.leaves.tensors[node["tensor"]].shape if "tensor" in node else None, getattr(like, "shape", None)
         return self.relaid.covers(keys) or shapes == tuple((size,) for size in self.relaid.sizes)
 
-    def _content(self, node: Node, like: Any, keys: Keys) -> Build:
+    def _content(self, node: Node, like: object, keys: Keys) -> Build:
         kind, is_branch = node["kind"], "children" in node or node["kind"] in _EMPTY
         branch = None if like is NO_LIKE else kinds.branch(like)
         if like is NO_LIKE and is_branch:
@@ -150,7 +144,7 @@ class _Planner:
         except Mismatch as mismatch:
             return self._problem(keys, str(mismatch))
 
-        def build() -> Any:
+        def build() -> object:
             with _paths.at(join(keys)):
                 return read()
 
@@ -168,7 +162,7 @@ class _Planner:
             return lambda: {key: build() for key, build in builds.items()}
         return lambda: _PLAIN[kind](build() for build in builds.values())
 
-    def _children(self, saved: list[tuple[Any, Node]], given: kinds.Children, keys: Keys) -> list[Build]:
+    def _children(self, saved: list[tuple[Hashable, Node]], given: kinds.Children, keys: Keys) -> list[Build]:
         # Containers disagree on whether an index is 0 or "0", so that counts only where it tells two children apart.
         label = str if all(len({str(key) for key, _ in side}) == len(side) for side in (saved, given)) else repr
         unused = {label(key): (key, child) for key, child in saved}
@@ -189,8 +183,8 @@ class _Planner:
         for key, child in manifest.children(node):
             self._only_saved(child, (*keys, key))
 
-    def _only_like(self, like: Any, keys: Keys) -> None:
-        for its_keys, _, _ in places(like, keys):
+    def _only_like(self, like: object, keys: Keys) -> None:
+        for its_keys, _, _ in kinds.places(like, keys):
             self._problem(its_keys, "only in `like`")
 
     def _optimizer(self, node: Node, like: OptimizerState, keys: Keys) -> Build:
@@ -215,19 +209,7 @@ class _Planner:
         )
 
     def _seat(self, node: Node) -> Seat:
-        value_shape, mask = tuple(node["value_shape"]), None
-        if "mask" in node:
-            mask = StaticMask.of(self.leaves.tensors[node["mask"]].fetch(), tuple(node.get("mask_for", value_shape)))
-        rules = Rules.of(node["storage"], mask=mask, dynamic_mask=node["dynamic_mask"])
+        value_shape = tuple(node["value_shape"])
+        rules = encoding.decode(node, value_shape, self.leaves.fetch)
         storage_for(rules)  # refuses one that is unknown
         return Seat(node["path"], rules, value_shape, tuple(node["shape"]), node["cohort"])
-
-
-def places(boxed: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Any]]:
-    """The keys of each leaf of a user's tree, with the leaf in its box and out of it."""
-    content, _ = unboxed(boxed)
-    branch = kinds.branch(content)
-    if branch is None:
-        yield keys, boxed, content
-    for key, child in branch[0] if branch else ():
-        yield from places(child, (*keys, key))

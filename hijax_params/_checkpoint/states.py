@@ -12,18 +12,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from .._trees.sites import Tree
 from . import manifest
 from .describe import describe
 from .files import loading
 from .restore import restore
-from .tensors import DTYPES, Tensor
+from .tensors import DTYPES, Array, Tensor
 
 _MANIFEST = f"{manifest.KEY}+manifest"  # escaping leaves no `+` in the name of a tensor
 
 
-def to_state(tree: Tree) -> dict[str, Any]:
+def to_state(tree: object) -> dict[str, Array]:
     """Return what `save` would write as a flat dict of plain arrays, which keep their devices and sharding.
 
     Orbax drops the rules of a Param, or takes them from its target. It keeps all of this dict, with no target.
@@ -36,7 +36,7 @@ def to_state(tree: Tree) -> dict[str, Any]:
     return state | {_MANIFEST: np.frombuffer(manifest.encode(node, tensors).encode(), np.uint8).copy()}
 
 
-def from_state(state: Mapping[str, Any], like: Tree = None) -> Tree:
+def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
     """Return the tree that `to_state` was given. `like` is as for `load`; without it, arrays keep their sharding.
 
     >>> hp.from_state(hp.to_state([hp.Param(1.0, frozen=True)]))
@@ -56,7 +56,7 @@ def from_state(state: Mapping[str, Any], like: Tree = None) -> Tree:
         return restore(*manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found, adopt), like)
 
 
-def _own(array: Any) -> Any:
+def _own(array: ArrayLike) -> Array:
     """A NumPy array is copied, since its owner may edit it later."""
     if isinstance(array, jax.Array):
         return array
@@ -68,5 +68,5 @@ def _key(name: str) -> str:
     return urllib.parse.quote(name, safe="/:").replace(".", "%2E").replace("/", ".")
 
 
-def _name(key: Any) -> str:
+def _name(key: object) -> str:
     return urllib.parse.unquote(str(key).replace(".", "/"))

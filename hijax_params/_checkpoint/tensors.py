@@ -8,11 +8,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from .._jax.types import Shape
 
@@ -26,6 +26,8 @@ _NAMES = (
 # fmt: on
 DTYPES = {name: np.dtype(getattr(jnp, name)) for name in _NAMES}
 
+Array = jax.Array | np.ndarray
+
 _ALIGNMENT = 64  # JAX's CPU backend adopts a buffer that is aligned so, and copies any other
 
 
@@ -33,14 +35,14 @@ _ALIGNMENT = 64  # JAX's CPU backend adopts a buffer that is aligned so, and cop
 class Tensor:
     dtype: str
     shape: Shape
-    fetch: Callable[[], Any]  # a NumPy result is the caller's to keep when loading, and the user's own when saving
+    fetch: Callable[[], Array]  # a NumPy result is the caller's to keep when loading, and the user's own when saving
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
-def text(dtype: Any, shape: Shape) -> str:
+def text(dtype: object, shape: Shape) -> str:
     return f"{dtype}{list(shape)}"
 
 
@@ -50,7 +52,7 @@ def new_bytes(count: int) -> np.ndarray:
     return buffer[start : start + count]
 
 
-def to_host(array: Any) -> np.ndarray:
+def to_host(array: Array) -> np.ndarray:
     """The numbers in C order and native byte order."""
     if not isinstance(array, jax.Array):
         return np.asarray(array, DTYPES[array.dtype.name], order="C")
@@ -66,7 +68,7 @@ def to_host(array: Any) -> np.ndarray:
     return whole
 
 
-def _from_device(shard: Any) -> np.ndarray:
+def _from_device(shard: jax.Shard) -> np.ndarray:
     return np.asarray(shard.data if shard.device.platform == "cpu" else jax.device_put(shard.data, may_alias=False))
 
 
@@ -74,7 +76,7 @@ def fits_jax(dtype: str) -> bool:
     return jax.dtypes.canonicalize_dtype(DTYPES[dtype]) == DTYPES[dtype]
 
 
-def sharding_of(like: Any) -> Any | None:
+def sharding_of(like: object) -> Sharding | None:
     """Where an array that stands in for `like` must go, or None if it is free to follow the computation."""
     if isinstance(like, jax.Array):
         return like.sharding if like.committed else None
@@ -85,6 +87,6 @@ def sharding_of(like: Any) -> Any | None:
     return sharding
 
 
-def to_device(array: Any, sharding: Any | None) -> jax.Array:
+def to_device(array: Array, sharding: Sharding | None) -> jax.Array:
     # Waiting frees each host buffer before the next one is read.
     return jax.device_put(array, sharding).block_until_ready()

@@ -36,7 +36,7 @@ def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable
     return initializer
 
 
-def check_fits(leaf: ArrayLike, value: ArrayLike) -> None:
+def check_fits(leaf: Param | ArrayLike, value: Param | ArrayLike) -> None:
     if np.shape(value) != np.shape(leaf):
         raise ValueError(
             f"the loaded value has shape {np.shape(value)}, but the model's has shape {np.shape(leaf)}. "

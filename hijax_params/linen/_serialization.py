@@ -10,28 +10,31 @@ import dataclasses
 import hashlib
 import json
 import warnings
-from typing import Any
 
+import jax
 import numpy as np
 from flax import serialization
+from jax.typing import ArrayLike
 
 from .._jax import tracing
 from .._jax.arraylike import read
 from .._optimizer.state import Layout, Seat
 from .._param import Param
+from .._rules import encoding
+from .._rules.masks import StaticMask
 from .._trees import paths as _paths
 from .._trees.weights import check_fits
 
 _USE_SAVE = "hp.save and hp.load keep the rules along with the values."
 
 
-def _param_state(param: Param) -> Any:
+def _param_state(param: Param) -> Param | jax.Array:
     # linen also sends each attribute of a module through here and back. A second read would run a hook twice.
     value = param.value
     return param if isinstance(value, tracing.Tracer) else value
 
 
-def _restore_param(target: Param, state: Any) -> Param:
+def _restore_param(target: Param, state: Param | ArrayLike) -> Param:
     if state is target:
         return target
     with _paths.at(serialization.current_path().removeprefix("./")):
@@ -40,14 +43,16 @@ def _restore_param(target: Param, state: Any) -> Param:
 
 
 def _described(seat: Seat) -> str:
-    rules, words = seat.rules, [f"shape {seat.value_shape}", f"{seat.rules.storage} storage"]
-    if rules.mask is not None:
-        pattern = rules.mask.pattern
-        digest = hashlib.sha256(repr(pattern.shape).encode() + np.packbits(pattern).tobytes()).hexdigest()
-        words.append(f"the mask {rules.mask!r} ({digest[:12]})")
-    if rules.dynamic_mask:
-        words.append("a dynamic mask")
-    return f"trains, with {', '.join(words)}"
+    """The encoded rules in words, with a digest for the mask. Files hold this text, so it must not change."""
+    fields = encoding.encode(seat.rules, seat.value_shape, lambda *_: _digest(seat.rules.mask))
+    words = [f"shape {seat.value_shape}", f"{fields['storage']} storage", fields.get("mask")]
+    return f"trains, with {', '.join(filter(None, [*words, fields['dynamic_mask'] and 'a dynamic mask']))}"
+
+
+def _digest(mask: StaticMask | None) -> str:
+    assert mask is not None
+    digest = hashlib.sha256(repr(mask.pattern.shape).encode() + np.packbits(mask.pattern).tobytes()).hexdigest()
+    return f"the mask {mask!r} ({digest[:12]})"
 
 
 def _warn_of_dynamic_masks(layout: Layout) -> None:
@@ -66,7 +71,7 @@ def _layout_state(layout: Layout) -> np.ndarray:
     return np.frombuffer(json.dumps(record).encode(), np.uint8)
 
 
-def _restore_layout(target: Layout, state: Any) -> Layout:
+def _restore_layout(target: Layout, state: ArrayLike) -> Layout:
     record = json.loads(np.asarray(state, np.uint8).tobytes())
     theirs = {path: text for path, (text, _) in record.items()}
     ours = {seat.path: _described(seat) for seat in target.seats}

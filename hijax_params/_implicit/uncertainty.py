@@ -8,17 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from .._jax.dtypes import at_least_32_bits
 from .._jax.runtime_error import raise_if
+from .._jax.types import T
 from .._param import Param
-from .._trees.sites import Sites, Tree
+from .._trees.sites import Sites
 from .._trees.vectors import ravel
 
 Entry = tuple[str, tuple[int, ...]]
 
 
-def covariance(nll: Callable[[Tree], Any], tree: Tree) -> jax.Array:
+def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     """Return the inverse Hessian of `nll(tree)` over the trainable entries, in the units of `.value`.
 
     `nll` is a negative log-likelihood, such as half a chi-square, and `tree` should be at its minimum. Row `i` belongs
@@ -59,7 +61,9 @@ def covariance(nll: Callable[[Tree], Any], tree: Tree) -> jax.Array:
 
 
 @jax.jit
-def _invert(hessian: Any, gradient: Any, slope: Any, bend: Any, eps: Any) -> tuple[Any, Any, tuple[Any, ...]]:
+def _invert(
+    hessian: jax.Array, gradient: jax.Array, slope: jax.Array, bend: jax.Array, eps: ArrayLike
+) -> tuple[Any, Any, tuple[Any, ...]]:
     """From derivatives with respect to `.raw`, and those of `.value`, to the inverse Hessian in `.value`."""
     hessian, gradient, slope, bend = map(at_least_32_bits, (hessian, gradient, slope, bend))
     # The constraint's own curvature is no part of the likelihood's. It vanishes only at the exact minimum.
@@ -79,11 +83,13 @@ def _invert(hessian: Any, gradient: Any, slope: Any, bend: Any, eps: Any) -> tup
     return (inverse + inverse.T) / 2, failed, (finite, curvatures, directions, noise)
 
 
-def _explain(entries: Sequence[Entry], finite: Any, curvatures: Any, directions: Any, noise: Any) -> Exception:
-    def names(involved: Any) -> str:
+def _explain(
+    entries: Sequence[Entry], finite: np.ndarray, curvatures: np.ndarray, directions: np.ndarray, noise: np.ndarray
+) -> Exception:
+    def names(involved: np.ndarray) -> str:
         return _names([entries[row] for row in np.flatnonzero(involved).tolist()])
 
-    def along(chosen: Any) -> str:
+    def along(chosen: np.ndarray) -> str:
         weights = np.linalg.norm(directions[:, chosen], axis=1)
         return names(weights > weights.max() / 20)
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
-from jax._src import core, dtypes
 from jax.typing import ArrayLike as Operand
 from jax.typing import DTypeLike
 
@@ -30,12 +29,6 @@ def read(x: Any) -> Any:
     """`x` as an array, if it offers `__jax_array__`."""
     as_array = getattr(x, "__jax_array__", None)
     return x if as_array is None else as_array()
-
-
-def accept_as_operand(kind: type) -> None:
-    """Let every JAX primitive take a `kind` in the place of its `__jax_array__()`, and with them all of `jax.lax`."""
-    dtypes.register_canonicalize_value_handler(kind, lambda x: dtypes.canonicalize_value(read(x)))
-    core.pytype_aval_mappings[kind] = lambda x: jax.typeof(read(x))
 
 
 def _forward(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,7 +110,7 @@ class ArrayLike:
         def item(self, *index: int) -> Any: ...
         def tolist(self) -> Any: ...
 
-        T = mT = real = imag = jax.Array()
+        T = mT = real = imag = jax.numpy.empty(0)
         at = T.at
         all = any = argmax = argmin = argpartition = argsort = astype = choose = clip = compress = conj = _method
         conjugate = cumprod = cumsum = diagonal = dot = flatten = max = mean = min = nonzero = prod = ptp = _method

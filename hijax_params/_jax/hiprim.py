@@ -15,6 +15,7 @@ from jax.core import AbstractValue
 from jax.experimental.hijax import Zero
 
 HiPrim: Any = getattr(hijax, "HiPrim", None) or getattr(hijax, "VJPHiPrimitive")  # noqa: B009
+HiType: Any = hijax.HiType  # its annotations allow no tangent that is an ordinary array
 
 # In jax 0.10 one hijax primitive in a jitted function makes each call miss the fast dispatch path.
 DISPATCHES_FAST = hasattr(hijax, "HiPrim")
@@ -60,5 +61,5 @@ class Passthrough(HiPrim):
     def __hash__(self) -> int:
         return hash(self._identity())
 
-    def _identity(self) -> Hashable:
+    def _identity(self) -> tuple[object, ...]:
         return type(self), self.in_avals, self.out_aval, tuple(self.params.items())

@@ -5,15 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 
 from .._jax.tracing import is_ref
 from .._jax.types import Booleans
-from .._rules.masks import MaskLike
 from .._rules.rules import Rules
 from .._storage import Leaves
+from .options import Options
 from .param import Param, from_leaves
 
 
@@ -72,7 +72,7 @@ class Edits:
         for write in self._waiting if error is None else ():
             write()
 
-    def put(self, leaf: Any, raw: jax.Array, **options: MaskLike | None) -> Any:
+    def put(self, leaf: Any, raw: jax.Array, **options: Unpack[Options]) -> Any:
         """What stands in the place of `leaf`, a Param, a Ref or an array, once it has `raw` and these options."""
         if not refs_of(leaf):
             return leaf.replace(raw=raw, **options) if isinstance(leaf, Param) else raw
@@ -80,12 +80,13 @@ class Edits:
         return leaf
 
 
-def _write(leaf: Any, raw: jax.Array, options: dict[str, MaskLike | None]) -> None:
+def _write(leaf: Any, raw: jax.Array, options: Options) -> None:
     if not isinstance(leaf, Param):
         leaf[...] = raw
         return
     # Its mask is in a Ref whatever its options say, so it can take a traced one.
     param = from_leaves(leaf._rules.replace(dynamic_mask=True), leaf._leaves)
     param.raw = raw
-    for name in options.keys() & {"frozen", "mask"}:
-        setattr(param, name, options[name])
+    for name, option in options.items():
+        if name in ("frozen", "mask"):
+            setattr(param, name, option)

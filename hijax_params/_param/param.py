@@ -17,7 +17,8 @@ import numpy as np
 
 from .. import _storage
 from .._jax import callers, tracing
-from .._jax.arraylike import ArrayLike, accept_as_operand, read
+from .._jax.arraylike import ArrayLike, read
+from .._jax.operands import accept_as_operand
 from .._jax.types import Booleans, Shape
 from .._rules.builtin import Builtin
 from .._rules.hooked import Hook, hooked_read
@@ -308,17 +309,16 @@ class Param(ArrayLike):
     def _flatten(self) -> tuple[Leaves, Rules]:
         """Flattening, for a Param whose leaves depend on who asks."""
         leaves, rules = self._stored
-        if (rules.hook or rules.constraint or self._is_in_place) and self._enters_custom_derivative():
-            # Somebody's rule takes its argument for an array. It would put tangents through the constraint, and skip
-            # or repeat the hook. So this is the read, and the rule gets its result.
-            storage = "array" if self._is_in_place else self.storage
-            return self.replace(self.value, hook=None, constraint=None, storage=storage)._flat
-        return self._storage.flatten(leaves, rules) if all(map(tracing.is_live, leaves)) else self._stored
-
-    def _enters_custom_derivative(self) -> bool:
-        call = callers.flattener().custom_call
-        arguments = jax.tree.leaves(callers.arguments(call)[1], is_leaf=lambda x: isinstance(x, Param)) if call else ()
-        return any(argument is self for argument in arguments)
+        if not all(map(tracing.is_live, leaves)):
+            return self._stored
+        if rules.hook or rules.constraint or self._is_in_place:
+            caller = callers.flattener()
+            if caller.takes_for_array(self) or (caller.needs_arrays and self._is_in_place):
+                # A rule for arrays would put tangents through the constraint, and skip or repeat the hook. So this
+                # is the read, and the caller gets its result.
+                storage = "array" if self._is_in_place else self.storage
+                return self.replace(self.value, hook=None, constraint=None, storage=storage)._flat
+        return self._storage.flatten(leaves, rules)
 
 
 def from_raw(raw: Value, options: Mapping[str, Any]) -> Param:

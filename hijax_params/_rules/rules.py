@@ -65,7 +65,7 @@ class Rules:
         """The same as the keywords of Param."""
         return self.fields() | {"mask": None if self.mask is None else self.mask.array}
 
-    def replace(self, **changes: object) -> Rules:
+    def replace(self, **changes: Any) -> Rules:
         return Rules.of(**(self.fields() | changes))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,16 +9,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.core import ShapedArray
-from jax.experimental.hijax import HiType, aval_method, aval_property, register_hitype
+from jax.core import AbstractValue, ShapedArray
+from jax.experimental.hijax import aval_method, aval_property, register_hitype
 from jax.extend.core import mapped_aval, unmapped_aval
 
 from .._jax import arraylike
-from .._jax.hiprim import PRIVATE_ARRAY_METHODS, Passthrough
+from .._jax.hiprim import PRIVATE_ARRAY_METHODS, HiType, Passthrough
 from .._jax.tracing import Tracer
 from .._rules.hold import hold, select
 from .._rules.hooked import hooked_read
@@ -56,7 +56,7 @@ class RuledType(HiType):
     array_type: ShapedArray
     rules: Rules
 
-    def _like(self, array_type: ShapedArray) -> RuledType:
+    def _like(self, array_type: Any) -> RuledType:
         return RuledType(array_type, self.rules)
 
     def lo_ty(self) -> list[ShapedArray]:
@@ -74,7 +74,7 @@ class RuledType(HiType):
     def to_ct_aval(self) -> ShapedArray:
         return self.array_type.to_ct_aval()
 
-    def normalize(self) -> ShapedArray:
+    def normalize(self) -> AbstractValue:
         # A tree of tangents has the structure of its primals, so unflatten gives its leaves this type too.
         # JAX's type checks must let them stand in for arrays; the primitives below then accept both.
         return self.array_type.normalize()
@@ -189,7 +189,7 @@ def _selected(tangent: jax.Array, mask: StaticMask | None) -> jax.Array:
 
 class Box(_Conversion):
     def expand(self, array: jax.Array) -> RuledArray:
-        return RuledArray(_numbers(array), self.out_aval.rules)
+        return RuledArray(_numbers(array), cast(RuledType, self.out_aval).rules)
 
 
 class Unbox(_Conversion):

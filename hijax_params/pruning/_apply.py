@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.tracing import Tracer
+from .._jax.types import Booleans, T
 from .._param import Edits, Param, refs_of
 from .._param.options import to_raw
 from .._rules.masks import as_booleans
 from .._storage import takes_dynamic_masks
 from .._trees import paths as _paths
-from .._trees.sites import Site, Sites, Tree, by_path
+from .._trees.sites import Site, Sites, by_path
 from ._entries import Entries, array_for, mask_of, raw_zero
 from ._select import Masks
 
 
-def changed(sites: Sites, chosen: Iterable[Site], change: Callable[[Site], tuple[Any, Any]]) -> Tree:
+def changed(sites: Sites[T], chosen: Iterable[Site], change: Callable[[Site], tuple[Any, Any]]) -> T:
     """The tree with `raw, mask = change(site)` at the chosen sites. A mask of None leaves it as it is.
 
     Ref Params change in place, and only once every change is known to be valid.
@@ -42,14 +43,14 @@ def changed(sites: Sites, chosen: Iterable[Site], change: Callable[[Site], tuple
         return sites.map(new, chosen)
 
 
-def _both(first: Any, second: Any, param: Param) -> Any:
+def _both(first: Booleans, second: Booleans, param: Param) -> Booleans:
     """Known masks stay known inside jit, for the storages that need that."""
     if takes_dynamic_masks(param.storage) or isinstance(first, Tracer) or isinstance(second, Tracer):
         return first & second
     return np.asarray(first) & np.asarray(second)
 
 
-def apply(tree: Tree, masks: Tree) -> Tree:
+def apply(tree: T, masks: object) -> T:
     """Return `tree` with every entry that is False in `masks` set to zero and held. Nothing is released.
 
     `masks` is `{path: mask}`, or is nested like `tree`. The pruned parameters become Params with dynamic masks, so
@@ -76,7 +77,7 @@ def apply(tree: Tree, masks: Tree) -> Tree:
     return changed(sites, chosen, pruned)
 
 
-def masks_of(tree: Tree) -> Masks:
+def masks_of(tree: T) -> Masks:
     """The pruning that `tree` has, as `{path: mask}` for each masked Param, to `apply` to another tree.
 
     Unlike `.mask`, these are True at entries that are held at a nonzero value, which `apply` must not zero.
@@ -92,7 +93,7 @@ def masks_of(tree: Tree) -> Masks:
     return masks
 
 
-def rewind(tree: Tree, initial: Tree) -> Tree:
+def rewind(tree: T, initial: object) -> T:
     """Return `tree` with the values of `initial`, except that its pruned entries stay zero. All its rules stay.
 
     A ref Param is changed in place, so `initial` must be a copy, such as `hp.unwrap(tree)` from before training.

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._jax.runtime_error import raise_if
 from .._jax.tracing import Tracer
+from .._jax.types import Booleans, T
 from .._trees import paths as _paths
 from .._trees.sites import Site
 
 
-def require(condition: Any, fraction: Any, message: str, site: Site | None = None) -> Any:
+def require(condition: Booleans, fraction: T, message: str, site: Site | None = None) -> T:
     """Return `fraction`, or raise `message.format(fraction)`: now if `condition` is known, or else at run time."""
     path = "" if site is None else site.path
 
-    def error(fraction: Any) -> ValueError:
+    def error(fraction: object) -> ValueError:
         failure = ValueError(message.format(str(fraction)))
         _paths.name_in(failure, path)
         return failure

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from .._jax.tracing import Tracer
 from .._trees.sites import Site
@@ -20,9 +21,9 @@ from ._checks import require
 WHOLE = 10**7
 
 
-def checked_fraction(fraction: Any, name: str, site: Site | None = None) -> Any:
+def checked_fraction(fraction: Any, name: str, site: Site | None = None) -> jax.Array:
     """`fraction` as a float32 scalar, or an error. A traced one is checked when it runs."""
-    number = fraction if isinstance(fraction, Tracer) else np.asarray(fraction)
+    number: jax.Array = fraction if isinstance(fraction, Tracer) else np.asarray(fraction)  # type: ignore[assignment]
     if number.ndim or not any(jnp.issubdtype(number.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"the {name} must be one number from 0 to 1, but it is {fraction!r}.")
     message = f"the {name} is {{}}, which is outside [0, 1]. Pass a fraction, such as 0.9 for 90%."
@@ -30,13 +31,13 @@ def checked_fraction(fraction: Any, name: str, site: Site | None = None) -> Any:
     return require((number >= 0) & (number <= 1), number, message, site).astype(np.float32)
 
 
-def parts(fraction: Any) -> jax.Array:
+def parts(fraction: ArrayLike) -> jax.Array:
     # WHOLE is 128 * 78125. Scaling by 128 is exact, and leaves a product that is small enough to round rightly.
     whole, rest = jnp.divmod(jnp.float32(fraction) * 128, 1)
     return whole.astype(jnp.int32) * 78125 + jnp.round(rest * 78125).astype(jnp.int32)
 
 
-def share(fraction: Any, total: Any) -> jax.Array:
+def share(fraction: ArrayLike, total: ArrayLike) -> jax.Array:
     """`round(fraction * total)`, with halves going to the even number as in Python."""
     numerator, (high, low) = parts(fraction), jnp.divmod(total, WHOLE)
     low = low.astype(jnp.int32)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .._jax.dtypes import at_least_32_bits
-from .._trees.sites import Site, Tree, Where, by_path
+from .._jax.types import T
+from .._trees.sites import Site, Where, by_path
 from ._entries import array_for
 from ._gradients import at_paths, of_values
 from ._patterns import Pattern
@@ -18,7 +19,7 @@ from ._select import Masks, Selection, Sparsity
 
 
 def magnitude(
-    tree: Tree,
+    tree: T,
     sparsity: Sparsity = None,
     *,
     where: Where = None,
@@ -43,7 +44,7 @@ def magnitude(
 
 
 def random(
-    tree: Tree,
+    tree: T,
     sparsity: Sparsity = None,
     *,
     key: jax.Array,
@@ -66,10 +67,10 @@ def random(
 
 
 def by_scores(
-    tree: Tree,
+    tree: T,
     sparsity: Sparsity = None,
     *,
-    scores: Tree,
+    scores: object,
     where: Where = None,
     scope: str = "layer",
     pattern: Pattern | None = None,
@@ -94,10 +95,10 @@ def by_scores(
 
 
 def snip(
-    tree: Tree,
+    tree: T,
     sparsity: Sparsity = None,
     *,
-    loss: Callable[[Tree], Any],
+    loss: Callable[[T], ArrayLike],
     where: Where = None,
     scope: str = "layer",
     pattern: Pattern | None = None,
@@ -115,10 +116,10 @@ def snip(
 
 
 def grasp(
-    tree: Tree,
+    tree: T,
     sparsity: Sparsity = None,
     *,
-    loss: Callable[[Tree], Any],
+    loss: Callable[[T], ArrayLike],
     where: Where = None,
     scope: str = "layer",
     pattern: Pattern | None = None,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._jax.types import Booleans
 from .._param import Param, like, rules_of
 from .._rules import slicing
 from .._trees import paths as _paths
@@ -14,16 +15,16 @@ from .._trees.frameworks import is_statistic
 from .._trees.sites import Site, Sites, Where
 
 
-def mask_of(param: Param) -> Any | None:
+def mask_of(param: Param) -> Booleans | None:
     """`param.mask`, or the part of a static mask that belongs to this block or slice of the value."""
     static = rules_of(param).mask
     return param.mask if static is None else slicing.require(static, like(param))
 
 
 class Entries(NamedTuple):
-    value: Any
-    mask: Any
-    frozen: Any  # traced for a ref Param under jit
+    value: jax.Array
+    mask: Booleans | bool
+    frozen: bool  # traced for a ref Param under jit
 
     @classmethod
     def of(cls, param: Param) -> Entries:
@@ -58,7 +59,7 @@ def prunable(sites: Sites, where: Where) -> list[Site]:
     return chosen
 
 
-def raw_zero(param: Param) -> Any:
+def raw_zero(param: Param) -> jax.Array | int:
     """The raw number whose value is exactly zero."""
     if param.constraint is None:
         return 0

@@ -10,18 +10,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .._jax import tracing
+from .._jax.types import T
 from .._param import Param
 from .._rules.hold import hold
 from .._trees import paths as _paths
-from .._trees.sites import Site, Sites, Tree
+from .._trees.sites import Site, Sites
 from ._entries import Entries
 
 Values = dict[int, jax.Array]  # by position among the distinct parameters
 
 
-def of_values(loss: Callable[[Tree], Any], sites: Sites, *, dense: bool = False) -> tuple[Callable[..., Any], Values]:
+def of_values(
+    loss: Callable[[T], ArrayLike], sites: Sites[T], *, dense: bool = False
+) -> tuple[Callable[..., Any], Values]:
     """`loss` as a function of the values that are not frozen, and those values. `dense` releases pruned entries."""
     distinct, entries = sites.distinct(), []
     for site in distinct:
@@ -29,8 +33,8 @@ def of_values(loss: Callable[[Tree], Any], sites: Sites, *, dense: bool = False)
             entries.append(Entries.of(site.param))
     position = {site.identity: i for i, site in enumerate(distinct)}
 
-    def function(values: Values) -> Any:
-        def stand_in(site: Site) -> Any:
+    def function(values: Values) -> ArrayLike:
+        def stand_in(site: Site) -> object:
             each = entries[position[site.identity]]
             value = values.get(position[site.identity], each.value)
             if not isinstance(site.leaf, Param):
@@ -57,7 +61,7 @@ def at_paths(values: Values, sites: Sites) -> dict[str, jax.Array]:
     }
 
 
-def dense_gradient(loss: Callable[[Tree], Any], tree: Tree) -> dict[str, jax.Array]:
+def dense_gradient(loss: Callable[[T], ArrayLike], tree: T) -> dict[str, jax.Array]:
     """The gradient of `loss(tree)` as if no entry were pruned, as `{path: array}`: what `regrow` needs.
 
     It is with respect to `.value`, and no hook is applied. Frozen parameters are left out, and entries that are held

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .._jax.types import Shape
 from ._ranking import protecting, ranks_of
@@ -29,7 +29,7 @@ class Pattern:
         """The shape of the units, which broadcasts to `shape`. Raises if the pattern does not fit."""
         return shape
 
-    def ranks(self, scores: Any, pruned: Any, protected: Any) -> jax.Array:
+    def ranks(self, scores: jax.Array, pruned: ArrayLike, protected: ArrayLike) -> jax.Array:
         """One rank for each unit, from three arrays with the value's shape."""
         return ranks_of(scores, pruned, protected)
 
@@ -58,7 +58,7 @@ class _NOfM(Pattern):
             )
         return shape
 
-    def ranks(self, scores: Any, pruned: Any, protected: Any) -> jax.Array:
+    def ranks(self, scores: jax.Array, pruned: ArrayLike, protected: ArrayLike) -> jax.Array:
         """The best `n` of each group are protected, so that any sparsity is on the way to the full pattern."""
         ranks = jnp.moveaxis(ranks_of(scores, pruned, protected), self.axis, -1)
         groups = ranks.reshape(*ranks.shape[:-1], ranks.shape[-1] // self.m, self.m)
@@ -78,7 +78,7 @@ class _Slices(Pattern):
         kept = _axis_in(shape, self.axis)
         return tuple(size if axis == kept else 1 for axis, size in enumerate(shape))
 
-    def ranks(self, scores: Any, pruned: Any, protected: Any) -> jax.Array:
+    def ranks(self, scores: jax.Array, pruned: ArrayLike, protected: ArrayLike) -> jax.Array:
         others = tuple(axis for axis in range(scores.ndim) if axis != self.axis % scores.ndim)
         return ranks_of(
             jnp.mean(jnp.where(pruned, 0, scores), others, keepdims=True),

@@ -13,9 +13,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 
-def ranks_of(scores: Any, gone: Any, protected: Any) -> jax.Array:
+def ranks_of(scores: jax.Array, gone: ArrayLike, protected: ArrayLike) -> jax.Array:
     """Ranks for 32- or 64-bit scores. The least integer is for entries that are gone, the greatest for protected."""
     ranks = jax.lax.bitcast_convert_type(scores, f"int{8 * scores.dtype.itemsize}")
     limits = jnp.iinfo(ranks.dtype)
@@ -27,7 +28,7 @@ def ranks_of(scores: Any, gone: Any, protected: Any) -> jax.Array:
     return jnp.where(gone, limits.min, protecting(ranks, protected))
 
 
-def protecting(ranks: jax.Array, protected: Any) -> jax.Array:
+def protecting(ranks: jax.Array, protected: ArrayLike) -> jax.Array:
     """`ranks`, with more entries protected. Those that are gone stay gone."""
     limits = jnp.iinfo(ranks.dtype)
     return jnp.where(protected & (ranks != limits.min), limits.max, ranks)
@@ -42,17 +43,17 @@ def check_countable(arrays: Sequence[Any]) -> None:
         )
 
 
-def count(flags: Iterable[Any]) -> Any:
+def count(flags: Iterable[jax.Array]) -> Any:
     return sum(map(_count, flags))
 
 
-def _count(flags: Any) -> jax.Array:
+def _count(flags: jax.Array) -> jax.Array:
     # For a plain sum, XLA on CPU first writes the flags out as integers. A sum of pairs is fused with the comparison.
     ones, zero = flags.astype(int), jnp.zeros((), int)
     return jax.lax.reduce((ones, ones), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(flags.ndim))[0]
 
 
-def lowest(ranks: Sequence[jax.Array], wanted: Any) -> list[jax.Array]:
+def lowest(ranks: Sequence[jax.Array], wanted: jax.Array) -> list[jax.Array]:
     """Flags for the `wanted` lowest of all `ranks`: always those that are gone, and never the protected.
 
     Of equal ranks the earlier are taken, by array and then in row-major order.
@@ -63,14 +64,14 @@ def lowest(ranks: Sequence[jax.Array], wanted: Any) -> list[jax.Array]:
     gone = count(array == least for array in ranks)
     wanted = jnp.clip(wanted.astype(gone.dtype), gone, count(array != greatest for array in ranks))
 
-    def up_to(rank: Any) -> Any:
+    def up_to(rank: jax.Array) -> jax.Array:
         return count(array <= rank for array in ranks)
 
     # Most steps of a gradual run drop nothing new. The range is then empty, and so is the search.
     idle = wanted == gone
     threshold = _bisect(up_to, wanted, jnp.where(idle, least, least + 1), jnp.where(idle, least, greatest - 1))
 
-    def taken(last: Any) -> list[jax.Array]:
+    def taken(last: jax.Array) -> list[jax.Array]:
         return [
             (array < threshold) | ((array == threshold) & (_positions(array) <= last - start))
             for array, start in zip(ranks, starts, strict=True)
@@ -80,7 +81,7 @@ def lowest(ranks: Sequence[jax.Array], wanted: Any) -> list[jax.Array]:
     return taken(_bisect(lambda last: count(taken(last)), wanted, first, jnp.maximum(first, size)))
 
 
-def _bisect(counted: Callable[[Any], Any], wanted: Any, low: Any, high: Any) -> Any:
+def _bisect(counted: Callable[[jax.Array], jax.Array], wanted: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     """A number in [low, high] at which the rising `counted` is `wanted`, or else the first at which it is more."""
 
     def halved(bounds: tuple[Any, Any]) -> tuple[Any, Any]:

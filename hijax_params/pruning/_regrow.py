@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from .._jax.types import T
 from .._trees import paths as _paths
-from .._trees.sites import Site, Sites, Tree, Where, by_path
+from .._trees.sites import Site, Sites, Where, by_path
 from ._apply import changed
 from ._counts import checked_fraction, share
 from ._entries import Entries, array_for, prunable, raw_zero
@@ -16,7 +18,7 @@ from ._ranking import check_countable, count, lowest, ranks_of
 from ._select import widened, without_nan
 
 
-def regrow(tree: Tree, fraction: Any, *, gradients: Tree, where: Where = None) -> Tree:
+def regrow(tree: T, fraction: ArrayLike, *, gradients: object, where: Where = None) -> T:
     """One RigL update: in each masked parameter, trade the smallest entries for those with the largest gradients.
 
     `fraction` of the trainable entries are dropped and as many grow, so the sparsity stays as it is. It may be traced.
@@ -52,7 +54,7 @@ def regrow(tree: Tree, fraction: Any, *, gradients: Tree, where: Where = None) -
 
 
 @jax.jit
-def _traded(entries: Entries, sizes: Any, slopes: Any, fraction: Any) -> tuple[jax.Array, jax.Array]:
+def _traded(entries: Entries, sizes: jax.Array, slopes: jax.Array, fraction: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """The entries that are newly pruned, and the new mask."""
     check_countable([sizes])
     (sizes,), (slopes,) = widened([sizes]), widened([slopes.astype(jnp.result_type(slopes, float))])
@@ -60,4 +62,4 @@ def _traded(entries: Entries, sizes: Any, slopes: Any, fraction: Any) -> tuple[j
     number = share(fraction, count([active]))
     (dropped,) = lowest([ranks_of(sizes, False, ~active)], number)
     (grown,) = lowest([ranks_of(-slopes, False, ~(dropped | entries.pruned))], number)
-    return dropped & ~grown, (entries.mask & ~dropped) | grown
+    return dropped & ~grown, (~dropped & entries.mask) | grown

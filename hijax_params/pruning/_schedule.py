@@ -7,12 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from ._checks import require
 from ._counts import checked_fraction
 
 
-def cubic_schedule(initial: Any, final: Any, *, begin: int, end: int, every: int = 1) -> Callable[[Any], jax.Array]:
+def cubic_schedule(
+    initial: ArrayLike, final: ArrayLike, *, begin: int, end: int, every: int = 1
+) -> Callable[[Any], jax.Array]:
     """Zhu and Gupta's schedule (arXiv 1710.01878), as a function from a step, which may be traced, to a sparsity.
 
     It is 0 before `begin`, `initial` at `begin` and `final` from `end` on. Between them it is
@@ -31,7 +34,7 @@ def cubic_schedule(initial: Any, final: Any, *, begin: int, end: int, every: int
     message = "the initial sparsity {} is above the final one, but pruning again revives nothing. Swap them."
     initial = require(initial <= final, initial, message)
 
-    def schedule(step: Any) -> jax.Array:
+    def schedule(step: ArrayLike) -> jax.Array:
         step = jnp.asarray(step)
         progress = ((step - begin) // every * every / max(end - begin, 1)).astype(jnp.float32)
         # Measured from `initial` and capped, so that rounding moves neither end.

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .._jax.dtypes import at_least_32_bits
+from .._jax.types import T
 from .._trees import paths as _paths
-from .._trees.sites import Site, Sites, Tree, Where
+from .._trees.sites import Site, Sites, Where
 from ._checks import require
 from ._counts import checked_fraction, parts, share
 from ._entries import Entries, prunable, raw_zero
@@ -19,13 +21,13 @@ from ._patterns import Pattern
 from ._ranking import check_countable, lowest
 
 Masks = dict[str, jax.Array]
-Sparsity = Any  # a number, `{glob: number}`, or None with a pattern that has its own
+Sparsity = ArrayLike | Mapping[str, ArrayLike] | None  # None only with a pattern that has its own
 
 
-class Selection:
+class Selection(Generic[T]):
     """The checked arguments of a criterion. Making one is cheap, so mistakes show before any score is computed."""
 
-    def __init__(self, tree: Tree, sparsity: Sparsity, where: Where, scope: str, pattern: Pattern | None) -> None:
+    def __init__(self, tree: T, sparsity: Sparsity, where: Where, scope: str, pattern: Pattern | None) -> None:
         if scope not in ("layer", "global"):
             raise ValueError(f'scope={scope!r} is unknown. Choose "layer" or "global".')
         if not isinstance(pattern, Pattern | None):
@@ -65,7 +67,7 @@ class Selection:
             raise ValueError(f"the sparsities for {list(sparsity)} name no parameter that is selected and not frozen.")
         return [(group, sparsity[glob]) for glob, group in groups.items()]
 
-    def _checked(self, sparsity: Any, site: Site) -> Any:
+    def _checked(self, sparsity: ArrayLike | None, site: Site) -> jax.Array:
         full = self.pattern.full_sparsity
         sparsity = checked_fraction(full if sparsity is None else sparsity, "sparsity", site)
         if full is None:
@@ -87,14 +89,14 @@ class Selection:
         return masks
 
 
-def without_nan(scores: Any, entries: Entries, fraction: Any, site: Site) -> Any:
+def without_nan(scores: jax.Array, entries: Entries, fraction: jax.Array, site: Site) -> jax.Array:
     """`fraction`, once it is known that no entry that is free to go has NaN for a score."""
     message = "a score is NaN, so the entries cannot be ranked. Look for NaN in the values, the loss or the scores."
     return require(_all_numbers(scores, entries), fraction, message, site)
 
 
 @jax.jit
-def _all_numbers(scores: Any, entries: Entries) -> jax.Array:
+def _all_numbers(scores: jax.Array, entries: Entries) -> jax.Array:
     return ~jnp.any(jnp.isnan(scores) & ~(entries.pruned | entries.protected))
 
 
@@ -106,7 +108,7 @@ def widened(scores: list[Any]) -> list[jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnames="pattern")
-def _kept(entries: list[Entries], scores: list[Any], sparsity: Any, pattern: Pattern) -> list[jax.Array]:
+def _kept(entries: list[Entries], scores: list[Any], sparsity: jax.Array, pattern: Pattern) -> list[jax.Array]:
     ranks = [
         pattern.ranks(jnp.broadcast_to(x, each.value.shape), each.pruned, each.protected)
         for x, each in zip(widened(scores), entries, strict=True)

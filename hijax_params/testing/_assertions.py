@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from .._jax.types import T
 from .._param import Param, by_value
-from .._trees.sites import Site, Sites, Tree
+from .._trees.sites import Site, Sites
 
-_Scalar = Callable[[list[Any]], Any]  # a function of all the parameters' arrays
+_Scalar = Callable[[list[jax.Array]], ArrayLike]  # a function of all the parameters' arrays
 
 
 def _where(path: str, flags: np.ndarray) -> tuple[str, tuple[int, ...]]:
@@ -21,7 +23,7 @@ def _where(path: str, flags: np.ndarray) -> tuple[str, tuple[int, ...]]:
 
 
 def assert_held_derivatives_zero(
-    loss: Callable[..., Any], params: Tree, *args: Any, order: int = 2, unwrapped: bool = False, seed: int = 0
+    loss: Callable[..., Any], params: object, *args: object, order: int = 2, unwrapped: bool = False, seed: int = 0
 ) -> None:
     """Assert that `loss(params, *args)` has zero derivatives, up to `order`, for the entries that `params` holds.
 
@@ -44,10 +46,10 @@ def assert_held_derivatives_zero(
     arrays = [site.param.value if unwrapped else site.param.raw for site in own]
     rng = np.random.default_rng(seed)
 
-    def of_arrays(arrays: list[Any]) -> Any:
+    def of_arrays(arrays: list[jax.Array]) -> jax.Array:
         given = dict(zip(own, arrays, strict=True))
 
-        def leaf(site: Site) -> Any:
+        def leaf(site: Site) -> object:
             if unwrapped or not isinstance(site.leaf, Param):
                 return given[site]
             return by_value(site.leaf).replace(raw=given[site])
@@ -74,13 +76,13 @@ def _held_entries(sites: list[Site]) -> list[np.ndarray]:
     return [~np.asarray(site.param.trainable) for site in sites]
 
 
-def _random_like(array: Any, rng: np.random.Generator) -> np.ndarray:
+def _random_like(array: jax.Array, rng: np.random.Generator) -> np.ndarray:
     numbers = rng.uniform(0.5, 1.5, (2, *array.shape))
     return np.asarray(numbers[0] + 1j * numbers[1] if jnp.iscomplexobj(array) else numbers[0]).astype(array.dtype)
 
 
 def _along(function: _Scalar, direction: list[Any]) -> _Scalar:
-    def derivative(arrays: list[Any]) -> Any:
+    def derivative(arrays: list[jax.Array]) -> ArrayLike:
         pairs = zip(jax.grad(function)(arrays), direction, strict=True)
         return sum(jnp.sum(grad * step).real.astype(float) for grad, step in pairs)
 
@@ -92,7 +94,7 @@ def _assert_forward_mode(
 ) -> None:
     jvp = jax.jit(lambda tangents: jax.jvp(function, (arrays,), (tangents,))[1])
 
-    def slope(site: int, positions: np.ndarray) -> Any:
+    def slope(site: int, positions: np.ndarray) -> jax.Array:
         tangents = [np.zeros_like(step) for step in direction]
         tangents[site].flat[positions] = direction[site].flat[positions]
         return jvp(tangents)
@@ -120,7 +122,7 @@ class _Before(NamedTuple):
     held: np.ndarray
 
 
-def _snapshot(params: Tree) -> dict[str, _Before]:
+def _snapshot(params: object) -> dict[str, _Before]:
     sites = Sites(params).parameters
     return {
         site.path: _Before(np.array(site.param.raw), held)
@@ -128,7 +130,7 @@ def _snapshot(params: Tree) -> dict[str, _Before]:
     }
 
 
-def _compare(before: dict[str, _Before], after: Tree) -> None:
+def _compare(before: dict[str, _Before], after: object) -> None:
     now = {site.path: site for site in Sites(after).parameters}
     for path, (old, held) in before.items():
         if not held.any():
@@ -152,7 +154,7 @@ def _compare(before: dict[str, _Before], after: Tree) -> None:
             raise AssertionError(f"{_where(path, released)[0]} was held, and is trainable now.")
 
 
-def assert_held_unchanged(before: Tree, after: Tree) -> None:
+def assert_held_unchanged(before: object, after: object) -> None:
     """Assert that each entry that `before` holds has the same value in `after`, and is still held.
 
     >>> from hijax_params.testing import assert_held_unchanged
@@ -162,7 +164,7 @@ def assert_held_unchanged(before: Tree, after: Tree) -> None:
     _compare(_snapshot(before), after)
 
 
-def assert_step_holds(step: Callable[..., Any], params: Tree, *args: Any) -> Any:
+def assert_step_holds(step: Callable[..., T], params: object, *args: object) -> T:
     """Run `step(params, *args)`, assert that it leaves held entries unchanged, and return its result.
 
     `step` returns the new params, or a tuple that has them in it. If it returns none, it is taken to work in place,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from .. import _extras, _storage
 from .._jax.types import Shape
 from .._param import Param
+from .._param.options import StorageName
 from .._rules.rules import Rules
 
 _extras.require("hypothesis", "testing")
@@ -70,7 +71,7 @@ def params(
         frozen=draw(st.booleans()),
         mask=draw(masks(shape) if needs_mask else st.none() | masks(shape)),
         dynamic_mask=_storage.takes_dynamic_masks(storage) and draw(st.booleans()),
-        storage=storage,
+        storage=cast(StorageName, storage),
     )
 
 

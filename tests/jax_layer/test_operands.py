@@ -1,0 +1,137 @@
+"""A Param goes wherever an array does: into all of `jax.lax`, `jax.nn` and `jax.scipy`, and into stock layers.
+
+Each function meets one kind of Param, in turn. Under `make test-long` it meets them all.
+"""
+
+import itertools
+import os
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ALL_KINDS, close, make
+from jax.example_libraries import stax
+from operand_examples import STACK, TAKE_PYTREES, calls
+
+import hijax_params as hp
+
+CALLS = calls()
+RULED = {"hook": hp.hooks.scale(-2), "constraint": hp.constraints.custom(jnp.sinh, jnp.arcsinh)}
+VARIANTS = list(itertools.product(["ruled", "masked"], ALL_KINDS))
+
+
+def cases(names):
+    if os.environ.get("HYPOTHESIS_PROFILE") == "long":
+        return [(name, *variant) for name in names for variant in VARIANTS]
+    return [(name, *variant) for name, variant in zip(names, itertools.cycle(VARIANTS), strict=False)]
+
+
+def is_floats(x):
+    return isinstance(x, np.ndarray) and x.dtype in (np.float32, np.complex64)
+
+
+def mask_for(x):
+    return np.array([True, False]) if x.shape == STACK.shape else np.arange(x.size).reshape(x.shape) != 1
+
+
+def total(result):
+    """One number that depends on each entry of `result` differently."""
+    leaves = [jnp.asarray(x) for x in jax.tree.leaves(result, is_leaf=hp.is_param)]
+    return sum(jnp.sum(jnp.sin(1.0 + jnp.arange(x.size)) * jnp.nan_to_num(jnp.abs(x).ravel() * 1.0)) for x in leaves)
+
+
+def check(function, tree, rules, kind):
+    """Compare `function(tree)` on Params and on plain arrays. The Params are made inside, so that Refs can be too."""
+    leaves, treedef = jax.tree.flatten(tree)
+    arrays = [x for x in leaves if is_floats(x)]
+    options = RULED if rules == "ruled" else {}
+
+    def on(values):
+        given = iter(values)
+        return total(function(treedef.unflatten([next(given) if is_floats(x) else x for x in leaves])))
+
+    def on_params(values):
+        return on([make(x, kind, mask=mask_for(x), **options) for x in values])
+
+    try:
+        jax.eval_shape(jax.grad(on), arrays)
+    except (NotImplementedError, ValueError):  # JAX has no derivative for it
+        close(*jax.jit(lambda xs: (on_params(xs), on(xs)))(arrays), 1e-3)
+        return
+    both = jax.jit(lambda xs: (jax.value_and_grad(on_params)(xs), jax.value_and_grad(on)(xs)))
+    (value, grads), (expected, plain) = both(arrays)
+    close(value, expected, 1e-3)
+    for grad, theirs in zip(grads, plain, strict=True):
+        close(grad, np.where(mask_for(grad), theirs, 0) * (-2 if options else 1), 1e-2)
+
+
+@pytest.mark.parametrize(("name", "rules", "kind"), cases(CALLS))
+def test_a_function_of_jax_takes_a_param_for_an_array(name, rules, kind):
+    function, arguments, keywords = CALLS[name]
+
+    def call(arguments):
+        if not any(argument == "batch" for argument in arguments if isinstance(argument, str)):
+            return function(*arguments, **keywords)
+        return jax.vmap(lambda _: total(function(*arguments)), axis_name="batch")(jnp.zeros(1))
+
+    if name in TAKE_PYTREES:
+        with pytest.raises((TypeError, ValueError), match="tree structure|must match|cannot differentiate"):
+            check(call, arguments, rules, kind)
+    else:
+        check(call, arguments, rules, kind)
+
+
+KEY = jax.random.key(0)
+X = jnp.linspace(-1, 1, 16).reshape(2, 2, 2, 2)
+LAYERS = {
+    "Linear": lambda: (eqx.nn.Linear(2, 3, key=KEY), X[0, 0, 0]),
+    "MLP": lambda: (eqx.nn.MLP(2, 2, 3, 1, key=KEY), X[0, 0, 0]),
+    "Conv1d": lambda: (eqx.nn.Conv1d(2, 2, 2, key=KEY), X[0, 0]),
+    "Conv2d": lambda: (eqx.nn.Conv2d(2, 2, 2, padding=1, key=KEY), X[0]),
+    "Conv3d": lambda: (eqx.nn.Conv3d(2, 2, 2, key=KEY), X),
+    "ConvTranspose2d": lambda: (eqx.nn.ConvTranspose2d(2, 2, 2, key=KEY), X[0]),
+    "Embedding": lambda: (eqx.nn.Embedding(3, 2, key=KEY), 1),
+    "LayerNorm": lambda: (eqx.nn.LayerNorm((2, 2)), X[0, 0]),
+    "RMSNorm": lambda: (eqx.nn.RMSNorm((2, 2)), X[0, 0]),
+    "GroupNorm": lambda: (eqx.nn.GroupNorm(1, 2), X[0]),
+    "PReLU": lambda: (eqx.nn.PReLU(jnp.array([0.2, 0.3])), X[0]),
+    "GRUCell": lambda: (eqx.nn.GRUCell(2, 2, key=KEY), *X[0, 0]),
+    "LSTMCell": lambda: (eqx.nn.LSTMCell(2, 2, key=KEY), X[0, 0, 0], tuple(X[1, 1])),
+    "MultiheadAttention": lambda: (eqx.nn.MultiheadAttention(1, 2, key=KEY), X[0, 0], X[0, 1], X[1, 0]),
+    "WeightNorm": lambda: (eqx.nn.WeightNorm(eqx.nn.Linear(2, 3, key=KEY)), X[0, 0, 0]),
+    "BatchNorm": lambda: _stateful(eqx.nn.BatchNorm, 2, "batch", mode="batch"),
+    "SpectralNorm": lambda: _stateful(eqx.nn.SpectralNorm, eqx.nn.Linear(2, 2, key=KEY), "weight", key=KEY),
+    "stax": lambda: _stax(stax.Conv(2, (2, 2)), stax.BatchNorm(), stax.Relu, stax.Flatten, stax.Dense(2)),
+}
+
+
+def _stateful(layer_type, *args, **options):
+    layer, state = eqx.nn.make_with_state(layer_type)(*args, **options)
+
+    def apply(layer, xs):
+        return jax.vmap(lambda x: layer(x, state)[0], axis_name="batch")(xs)
+
+    return jax.tree_util.Partial(apply, layer), X[0, 0]
+
+
+def _stax(*layers):
+    init, apply = stax.serial(*layers)
+    return jax.tree_util.Partial(apply, init(KEY, X.shape)[1]), X
+
+
+@pytest.mark.parametrize(("name", "rules", "kind"), cases(LAYERS))
+def test_a_stock_layer_takes_params_for_its_weights(name, rules, kind):
+    layer, *inputs = LAYERS[name]()
+    layer = jax.tree.map(lambda x: np.asarray(x) if eqx.is_inexact_array(x) else x, layer)
+    check(lambda layer: layer(*inputs), layer, rules, kind)
+
+
+def test_a_frozen_convolution_runs_and_passes_gradients_on(run):
+    layer, x = LAYERS["Conv2d"]()
+    grads, dx = run(jax.grad(lambda layer, x: layer(x).sum(), (0, 1)))(hp.freeze(layer, "weight"), x)
+    expected, expected_dx = jax.grad(lambda layer, x: layer(x).sum(), (0, 1))(layer, x)
+    assert not grads.weight.raw.any()
+    close(grads.bias, expected.bias)
+    close(dx, expected_dx)

@@ -8,7 +8,7 @@ from .._trees.weights import load_weights
 
 require("flax.nnx", "flax")
 
-from . import _box  # noqa: F401  (it registers NNX's variables with the tree functions)
+from . import _box, _patches  # noqa: F401  (they register NNX's variables with the tree functions, and wrap Flax)
 from ._implicit import custom_gradient, fixed_point
 from ._optimizer import Optimizer
 from ._variable import Param

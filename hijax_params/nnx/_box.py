@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 from flax import nnx
 from flax.nnx.variablelib import HijaxVariable
@@ -14,7 +12,7 @@ from ._variable import Param, around, contents, refuse_stateful
 
 
 class _VariableBox(BoxHandler):
-    def open(self, node: Any) -> Any:
+    def open(self, node: nnx.Variable) -> object:
         if not isinstance(node, nnx.Param):
             return node
         refuse_stateful(node.get_metadata())
@@ -28,13 +26,13 @@ class _VariableBox(BoxHandler):
             )
         return node
 
-    def close(self, node: Any, leaf: Any) -> Any:
+    def close(self, node: nnx.Variable, leaf: object) -> object:
         return around(node, leaf)
 
-    def copy(self, node: Any) -> Any:
+    def copy(self, node: nnx.Variable) -> object:
         return node.copy()
 
-    def is_param(self, node: Any) -> bool:
+    def is_param(self, node: object) -> bool:
         return isinstance(node, Param)
 
 

@@ -9,24 +9,26 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 from flax import nnx
 
 from .. import _implicit
-from .._trees.sites import Tree
+from .._jax.types import T
+
+M = TypeVar("M")  # a module, or a tree of them
 
 
-class _OnScratch:
+class _OnScratch(Generic[T]):
     """`fn(module, *args)` as a function of `args` that leaves `module` as it is."""
 
-    def __init__(self, fn: Callable[..., Any], module: Any) -> None:
+    def __init__(self, fn: Callable[..., T], module: object) -> None:
         if not callable(fn) or not any(map(_is_module, jax.tree.leaves(module, is_leaf=_is_module))):
             raise TypeError(f"expected a function fn(module, ...) and a module, but got {fn!r} and {module!r}.")
         self._fn, self._module, self._changes_state = fn, module, False
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> T:
         graphdef, state = nnx.split(self._module, graph=True)
         scratch = nnx.merge(graphdef, jax.tree.map(_copy, state, is_leaf=lambda x: isinstance(x, nnx.Variable)))
         before, structure = jax.tree.flatten(nnx.state(scratch, graph=True))
@@ -35,20 +37,20 @@ class _OnScratch:
         self._changes_state |= new_structure != structure or not all(map(operator.is_, before, after))
         return result
 
-    def advance(self, *args: Any) -> None:
+    def advance(self, *args: object) -> None:
         if self._changes_state:
             self._fn(self._module, *args)
 
 
-def _is_module(node: Any) -> bool:
+def _is_module(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def _copy(node: Any) -> Any:
+def _copy(node: object) -> object:
     return node.copy(_copy_ref=False) if isinstance(node, nnx.Variable) else node
 
 
-def fixed_point(fn: Callable[[Any, Tree], Any], module: Any, z0: Tree, **options: Any) -> Any:
+def fixed_point(fn: Callable[[M, T], object], module: M, z0: T, **options: Any) -> Any:
     """As `hp.fixed_point`, for a `fn(module, z)` that may change the state of `module`, or of a tuple of modules.
 
     All iterations see the same random keys and statistics. The state advances once, by a call at the solution.
@@ -68,7 +70,7 @@ def fixed_point(fn: Callable[[Any, Tree], Any], module: Any, z0: Tree, **options
     return result
 
 
-def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..., Any]:
+def custom_gradient(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]:
     """As `hp.custom_gradient`, for a `fn(module, *args)` that may change the state of `module`.
 
     The rule is `rule(apply, params, *args)`, without the module, whose parameters are in `params`. Each call of
@@ -84,7 +86,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     """
 
     @functools.wraps(fn, updated=())
-    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(module: object, *args: object, **kwargs: object) -> T:
         body = _OnScratch(functools.partial(fn, **kwargs), module)
         output = _implicit.custom_gradient(body, rule)(*args)
         body.advance(*args)

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from .._jax.arraylike import read
-from .._param import Param, from_leaves, refs_of
+from .._param import Param, from_leaves, like, map_leaves, refs_of, rules_of
 from .._param.options import OPTIONS
 from .._rules.rules import Rules
 from .._storage import storage_for
 
-_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex, list)
+_NUMBERS = (jax.Array, np.ndarray, np.number, int, float, complex, list)
 
 
 def writable(param: Param) -> Param:
@@ -22,22 +22,22 @@ def writable(param: Param) -> Param:
     return param if refs_of(param) else copy.copy(param)
 
 
-def with_value(param: Param, value: Any) -> Param:
+def with_value(param: Param, value: object) -> Param:
     """`param` with `value` as what the model computes with. As in Flax, the shape and the dtype may change."""
     value = value if isinstance(value, _NUMBERS) else read(value)
     if not isinstance(value, _NUMBERS):
-        return from_leaves(param._rules, tuple(_standing_for(leaf, param, value) for leaf in param._leaves))
-    like = param._storage.like(param._leaves)
-    if isinstance(like, jax.Array | jax.Ref) and (like.shape, like.dtype) == _shape_and_dtype(value):
+        return map_leaves(lambda leaf: _standing_for(leaf, param, value), param)
+    old = like(param)
+    if isinstance(old, jax.Array | jax.Ref) and (old.shape, old.dtype) == _shape_and_dtype(value):
         param = writable(param)
         param.value = value
         return param
-    if param.dynamic_mask and not isinstance(like, jax.Array | np.ndarray | jax.Ref):
+    if param.dynamic_mask and not isinstance(old, jax.Array | np.ndarray | jax.Ref):
         raise _mask_is_missing()
     return param.replace(value=value)
 
 
-def from_value(rules: Rules, value: Any) -> Param:
+def from_value(rules: Rules, value: object) -> Param:
     """A Param from rules and a plain array, as `nnx.merge` gets them from a GraphDef and a pure dict."""
     storage = storage_for(rules)
     if not isinstance(value, _NUMBERS):
@@ -50,7 +50,7 @@ def from_value(rules: Rules, value: Any) -> Param:
 
 def with_rules_added(param: Param, other: Param) -> Param:
     """The numbers of `other`, with its options, and with those of `param` where it has none."""
-    if other._rules is param._rules:
+    if rules_of(other) is rules_of(param):
         return other
     given = _given({name: getattr(other, name) for name in OPTIONS})
     if "constraint" in given:
@@ -72,13 +72,14 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _shape_and_dtype(value: Any) -> tuple[Any, Any]:
+def _shape_and_dtype(value: object) -> tuple[object, object]:
     return getattr(value, "shape", None), getattr(value, "dtype", None)
 
 
-def _standing_for(leaf: Any, param: Param, value: Any) -> Any:
+def _standing_for(leaf: jax.Array, param: Param, value: object) -> object:
     """Flax also puts shapes and partition specs into variables. Each leaf gets the one that describes it."""
-    if not isinstance(value, jax.ShapeDtypeStruct) or len(param._leaves) == 1 or not hasattr(leaf, "dtype"):
+    is_only_leaf = len(storage_for(rules_of(param)).keys) == 1
+    if not isinstance(value, jax.ShapeDtypeStruct) or is_only_leaf or not hasattr(leaf, "dtype"):
         return value
     if leaf.shape != param.shape:
         return jax.ShapeDtypeStruct(leaf.shape, value.dtype)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from flax.nnx.filterlib import Filter
 
 from .._jax.tracing import Tracer
+from .._jax.types import T
 from .._optimizer import OptimizerState, anatomy, optimizer
-from .._param import Param, from_leaves
+from .._param import Param, map_leaves
 from .._trees import paths as _paths
-from .._trees.sites import Tree
 from ._variable import contents
 
 Ties = tuple[tuple[str, ...], ...]  # for each shared variable, all its paths
@@ -24,15 +26,15 @@ Ties = tuple[tuple[str, ...], ...]  # for each shared variable, all its paths
 _SHARDING = ("out_sharding", "sharding_rules", "mesh", "eager_sharding")  # the metadata that Flax shards a value by
 
 
-def _is_whole(node: Any) -> bool:
+def _is_whole(node: object) -> bool:
     return isinstance(node, nnx.Variable | Param)
 
 
-def _by_path(tree: Tree) -> dict[str, Any]:
+def _by_path(tree: object) -> dict[str, Any]:
     return {_paths.path_of(keys): node for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_whole)}
 
 
-def _distinct(nodes: list[Any]) -> list[Any]:
+def _distinct(nodes: list[T]) -> list[T]:
     """Each variable once. Bare arrays are separate even if they are one object."""
     return list({id(node) if isinstance(node, nnx.Variable) else -i: node for i, node in enumerate(nodes)}.values())
 
@@ -42,9 +44,9 @@ class _Weight:
     """One thing to train, with all the places where it stands."""
 
     paths: tuple[str, ...]
-    variables: list[Any]  # several only where a JAX transform has made copies of a shared one
+    variables: list[nnx.Variable]  # several only where a JAX transform has made copies of a shared one
 
-    def param(self) -> Any:
+    def param(self) -> Param | jax.Array:
         first, *copies = map(contents, self.variables)
         # Flax answers `stock_param.frozen = True` with the advice to call `set_metadata`.
         if not isinstance(first, Param) and self.variables[0].get_metadata("frozen", False) is True:
@@ -58,9 +60,9 @@ class _Weight:
                 "rules. Set the rules on all of them, or make a new Optimizer if they are meant to be separate."
             )
         # A new object, as two variables may hold the same core Param without being tied.
-        return from_leaves(first._rules, first._leaves) if isinstance(first, Param) else first
+        return map_leaves(lambda leaf: leaf, first) if isinstance(first, Param) else first
 
-    def gradient(self, grads: dict[str, Any]) -> Any:
+    def gradient(self, grads: Mapping[str, object]) -> object:
         """`nnx.grad` gives a shared variable one gradient, and `jax.grad` gives it a part at each path."""
         found = _distinct([grads[path] for path in self.paths if path in grads])
         parts = [contents(node) if isinstance(node, nnx.Variable) else node for node in found]
@@ -74,7 +76,7 @@ class _Weight:
             )
         return parts[0] if parts else None
 
-    def sharded(self, moment: Any) -> Any:
+    def sharded(self, moment: jax.Array) -> jax.Array:
         """Lay out a part of the optimizer state as the variable's metadata says, as `nnx.Optimizer` does."""
         variable = self.variables[0]
         metadata = {name: value for name, value in variable.get_metadata().items() if name in _SHARDING}
@@ -86,7 +88,7 @@ class _Weight:
             return moment
         return nnx.OptState(moment, hijax=False, ref=False, **metadata).get_value()
 
-    def add(self, update: Any) -> None:
+    def add(self, update: Param | jax.Array) -> None:
         for variable in self.variables:
             old = contents(variable)
             if isinstance(old, Param) and old.frozen:
@@ -100,7 +102,7 @@ class _Weight:
 class _Weights:
     """The variables of a model that `wrt` selects, each once, in the structure of `nnx.state(model, wrt)`."""
 
-    def __init__(self, model: Any, wrt: Any, ties: Ties) -> None:
+    def __init__(self, model: object, wrt: Filter, ties: Ties) -> None:
         state = nnx.state(model, nnx.All(nnx.Variable, wrt), graph=True)
         selected = _by_path(state)
         # A State has a shared variable at its first path only, and a pytree has it at all of them.
@@ -125,10 +127,10 @@ class _Weights:
     def ties(self) -> Ties:
         return tuple(weight.paths for weight in self.by_path.values() if len(weight.paths) > 1)
 
-    def params(self) -> Tree:
+    def params(self) -> nnx.State:
         return self._treedef.unflatten([weight.param() for weight in self.by_path.values()])
 
-    def gradients(self, grads: Tree) -> Tree:
+    def gradients(self, grads: object) -> nnx.State:
         by_path = _by_path(grads)
         return self._treedef.unflatten([weight.gradient(by_path) for weight in self.by_path.values()])
 
@@ -137,7 +139,7 @@ class _Weights:
         owned = zip(leaves, anatomy.owners(state.inner, self._treedef), strict=True)
         return state._replace(inner=treedef.unflatten([x if i is None else weights[i].sharded(x) for x, i in owned]))
 
-    def add(self, updates: Tree) -> None:
+    def add(self, updates: object) -> None:
         for weight, update in zip(self.by_path.values(), self._treedef.flatten_up_to(updates), strict=True):
             weight.add(update)
 
@@ -157,7 +159,7 @@ class Optimizer(nnx.Optimizer):
     ['1.00', '0.89']
     """
 
-    def __init__(self, model: Any, tx: optax.GradientTransformation, *, wrt: Any = nnx.Param) -> None:
+    def __init__(self, model: object, tx: optax.GradientTransformation, *, wrt: Filter = nnx.Param) -> None:
         weights = _Weights(model, wrt, ())
         if not weights.by_path:
             raise ValueError(f"wrt={wrt!r} selects no variable of the {type(model).__name__}, so nothing would train.")
@@ -167,7 +169,7 @@ class Optimizer(nnx.Optimizer):
         # Freezing changes the structure of the state. Inside one variable, every NNX transform can bring that back.
         self.opt_state = nnx.OptState(weights.sharded(optimizer(tx).init(weights.params())))
 
-    def update(self, model: Any, grads: Tree, /, **extra: Any) -> Tree:
+    def update(self, model: object, grads: object, /, **extra: object) -> nnx.State:
         """Take one step in place, and return the updates. `grads` may come from `nnx.grad` or from `jax.grad`.
 
         `extra` goes to `tx`. A `value_fn` in it gets a State, for `nnx.merge`.
@@ -185,7 +187,7 @@ class Optimizer(nnx.Optimizer):
         self.step[...] += 1
         return updates
 
-    def adapt(self, model: Any) -> None:
+    def adapt(self, model: object) -> None:
         """Fit the state to changed rules now, as the next `update` would. Call it before a scan that carries it."""
         params = _Weights(model, self.wrt, self._ties).params()
         self.opt_state.set_value(optimizer(self.tx).adapt(self.opt_state.get_value(), params))

@@ -7,29 +7,34 @@ checkpoints and optimizers look as they do for a stock model.
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
+import jax
 import numpy as np
 from flax import nnx
 from flax.typing import MISSING, Missing
+from jax.typing import DTypeLike
 
 from .. import _param as core
-from .._jax.arraylike import METHODS, PROPERTIES, method
+from .._jax.arraylike import METHODS, PROPERTIES, accept_as_operand, method
 from .._jax.tracing import Tracer
-from .._param.options import OPTIONS
+from .._param.options import OPTIONS, Value
 from .._rules.rules import Rules
 from .._storage import storage_for
-from . import _callers, _loading
+from . import _loading
 
+Metadata = dict[str, Any]
+CARRYING = contextvars.ContextVar("CARRYING", default=False)  # whether graph-mode jit is taking the values out
 _RULES = "training_rules"  # the key in the metadata
-_SLOT: Any = vars(nnx.Variable)["_raw_value"]
+_SLOT = vars(nnx.Variable)["_raw_value"]
 
 
-class _Released(dict[str, Any]):
+class _Released(Metadata):
     """The metadata of a variable that has had a rule taken off, which `nnx.update` then takes off its target too.
 
     Any other variable without that rule is just weights. The mark is a type so that it is no part of a tree
@@ -42,7 +47,7 @@ def _is_one_array(rules: Rules) -> bool:
 
 
 def _assignable(name: str) -> Any:
-    def assign(self: Param, value: Any) -> None:
+    def assign(self: Param, value: object) -> None:
         self._change(lambda param: setattr(param, name, value))
 
     return property(lambda self: getattr(self._core, name), assign, doc=getattr(core.Param, name).__doc__)
@@ -62,27 +67,31 @@ class Param(nnx.Param):
     [3. 0.] 0.0
     """
 
-    # No slots of its own: a stock variable becomes one of these in `get_metadata`, which needs the same layout.
+    # No slots of its own: a stock variable becomes one of these in `adopt`, which needs the same layout.
     __slots__ = ()
     __array_priority__ = core.Param.__array_priority__
 
-    def __init__(self, value: Any, **options_and_metadata: Any) -> None:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        accept_as_operand(cls)
+
+    def __init__(self, value: Value, **options_and_metadata: Any) -> None:
         super().__init__(value, **options_and_metadata)
         refuse_stateful(self._var_metadata)
         value, options = _SLOT.__get__(self), _pop_options(self._var_metadata)
         self._store(value.replace(**options) if isinstance(value, core.Param) else core.Param(value, **options))
 
     @classmethod
-    def _new(cls, value: Any, metadata: dict[str, Any]) -> Any:
+    def _new(cls, value: object, metadata: Metadata) -> Self:
         """Unflatten and `nnx.merge` come through here, so this is where the rule goes in."""
         refuse_stateful(metadata)
         if not isinstance(value, core.Param):
             rules = metadata.get(_RULES) or Rules.of()
             value = core.from_leaves(rules, (value,)) if _is_one_array(rules) else _loading.from_value(rules, value)
-        return super()._new(value, metadata)
+        return super()._new(value, metadata)  # type: ignore[return-value]
 
     @classmethod
-    def from_metadata(cls, value: Any, attributes: dict[str, Any]) -> Any:
+    def from_metadata(cls, value: object, attributes: Mapping[str, Any]) -> Self:
         variable = cls._new(value, dict(attributes))
         if isinstance(value, Tracer):  # a plain array, which no rule may have met on its way into this trace
             variable._store(variable._core.copy())
@@ -93,18 +102,19 @@ class Param(nnx.Param):
         return _SLOT.__get__(self)
 
     def _store(self, param: core.Param) -> None:
-        if _loading.removes_a_rule(self._var_metadata.get(_RULES, param._rules), param._rules):
+        rules = core.rules_of(param)
+        if _loading.removes_a_rule(self._var_metadata.get(_RULES, rules), rules):
             object.__setattr__(self, "_var_metadata", _Released(self._var_metadata))
         _SLOT.__set__(self, param)
-        self._var_metadata[_RULES] = param._rules
+        self._var_metadata[_RULES] = rules
 
     @property
-    def _raw_value(self) -> Any:
+    def _raw_value(self) -> object:
         param = self._core
-        return param._leaves[0] if _is_one_array(param._rules) else param
+        return core.like(param) if _is_one_array(core.rules_of(param)) else param
 
     @_raw_value.setter
-    def _raw_value(self, value: Any) -> None:
+    def _raw_value(self, value: object) -> None:
         if isinstance(value, core.Param):
             self._store(value)
         elif isinstance(_held_by(self), core.Param):
@@ -125,12 +135,12 @@ class Param(nnx.Param):
     # Reading and assigning
 
     @property
-    def value(self) -> Any:
+    def value(self) -> jax.Array:
         """The same as `param[...]`."""
         return self[...]
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: Value) -> None:
         self[...] = value
 
     raw = _assignable("raw")
@@ -144,7 +154,7 @@ class Param(nnx.Param):
     def __len__(self) -> int:
         return len(self._core)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.get_value(), dtype=dtype, copy=copy)
 
     def __getattr__(self, name: str) -> Any:
@@ -157,18 +167,18 @@ class Param(nnx.Param):
                 return getattr(param, name)
             if name in METHODS:
                 return method(name).__get__(self)
-            if name in PROPERTIES or hasattr(param._storage.like(param._leaves), name):
+            if name in PROPERTIES or hasattr(core.like(param), name):
                 return getattr(self.get_value(), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def get_value(self, *, index: Any = MISSING) -> Any:
+    def get_value(self, *, index: object = MISSING) -> jax.Array:
         if self._var_metadata.get("on_get_value"):
             return nnx.Variable._new(self._core.value, self._var_metadata).get_value(index=index)
         return self._core.value if isinstance(index, Missing) or index is ... else self._core[index]
 
-    def set_value(self, value: Any, *, index: Any = MISSING) -> None:
+    def set_value(self, value: Value, *, index: object = MISSING) -> None:
         if self._var_metadata.get("on_set_value"):
-            hooked = nnx.Variable._new(None, self._var_metadata)
+            hooked = nnx.Variable._new(value, self._var_metadata)
             hooked.set_value(value)
             value = hooked.get_raw_value()
         if isinstance(index, Missing):
@@ -181,35 +191,30 @@ class Param(nnx.Param):
 
     # How Flax moves values and metadata about. None of these may drop a rule.
 
-    def get_raw_value(self) -> Any:  # type: ignore[misc]
-        # Graph-mode jit brings values back and metadata not, so the rules travel in the value.
-        return self._core if _callers.is_transform() else self._raw_value
+    def get_raw_value(self) -> object:  # type: ignore[misc]
+        return self._core if CARRYING.get() else self._raw_value
 
-    def set_raw_value(self, value: Any, *, _unsafe_bypass_check: bool = False) -> None:
-        if isinstance(value, core.Param) and _callers.is_update():
-            value = _loading.with_rules_added(self._core, value)
-        super().set_raw_value(value, _unsafe_bypass_check=_unsafe_bypass_check)
-
-    def update_from_state(self, variable_state: Any) -> None:
+    def update_from_state(self, variable_state: nnx.Variable) -> None:
         new = contents(variable_state)
+        self._take(new if isinstance(new, core.Param) else _loading.with_value(self._core, new), variable_state)
+
+    def _load(self, source: object) -> None:
+        """What `nnx.update` does: it takes the numbers, and removes no rule unless it was taken off `source`."""
+        new = contents(source) if isinstance(source, nnx.Variable) else source
         if not isinstance(new, core.Param):
             new = _loading.with_value(self._core, new)
-        elif _callers.is_update() and not isinstance(variable_state._var_metadata, _Released):
+        elif not isinstance(getattr(source, "_var_metadata", None), _Released):
             new = _loading.with_rules_added(self._core, new)
-        self._var_metadata = variable_state.get_metadata() | {"hijax": False, "ref": False}
-        self._store(new)
+        self._take(new, source if isinstance(source, nnx.Variable) else self)
 
-    def copy_from(self, other: Any) -> None:
+    def _take(self, param: core.Param, like: nnx.Variable) -> None:
+        if like is not self:
+            self._var_metadata = like.get_metadata() | {"hijax": False, "ref": False}
+        self._store(param)
+
+    def copy_from(self, other: nnx.Variable) -> None:
         super().copy_from(other)
-        self._store(other._core)
-
-    def get_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        # `nnx.update(stock_model, state)` copies our metadata into a variable that would ignore the rules in it.
-        receiver = _callers.receiver()
-        if isinstance(receiver, nnx.Param):
-            object.__setattr__(receiver, "__class__", ruled_type(type(receiver)))
-            receiver._store(self._core)
-        return super().get_metadata(*args, **kwargs)
+        self._store(contents(other))
 
     def set_metadata(self, *args: Any, **kwargs: Any) -> None:
         self._check_can_update()
@@ -221,7 +226,7 @@ class Param(nnx.Param):
             self._var_metadata.update(namesakes)
         self._store(self._core.replace(**options) if options else self._core)
 
-    def copy(self, value: Any = MISSING, *, _copy_ref: bool = True, **updates: Any) -> Any:
+    def copy(self, value: Value | Missing = MISSING, *, _copy_ref: bool = True, **updates: Any) -> Self:  # type: ignore[override]
         """A new variable, with another `value` or `raw`, other options or other metadata, and the rest as here."""
         param, options = self._core, _pop_options(updates)
         if core.refs_of(param) and _copy_ref:
@@ -236,33 +241,36 @@ class Param(nnx.Param):
             param = _loading.with_value(param, value)
         return self._new(param, self._var_metadata | updates)
 
-    replace = to_state = copy
+    replace = to_state = copy  # type: ignore[assignment]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         # A class from `ruled_type` has no name to be imported by.
         return _restored, (_STOCK_TYPES.get(type(self), type(self)), self._core, dict(self._var_metadata))
 
     # Showing
 
-    def _shown(self) -> Any:
+    def _shown(self) -> nnx.Variable:
         """A stock variable to print in this one's place. A nested core Param prints its own options."""
         param, metadata = self._core, _without_rules(self._var_metadata)
-        if _is_one_array(param._rules):
-            metadata |= {name: option for name, option in param._rules.fields().items() if option and name != "storage"}
+        if _is_one_array(core.rules_of(param)):
+            metadata |= {
+                name: option for name, option in core.rules_of(param).fields().items() if option and name != "storage"
+            }
         return _STOCK_TYPES.get(type(self), nnx.Param)._new(self._raw_value, metadata)
 
-    def __nnx_repr__(self) -> Iterator[Any]:
+    def __nnx_repr__(self) -> Iterator[nnx.reprlib.Object | nnx.reprlib.Attr]:
         return self._shown().__nnx_repr__()
 
-    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
+    def __treescope_repr__(self, path: str | None, subtree_renderer: object) -> object:
         return self._shown().__treescope_repr__(path, subtree_renderer)
 
 
-_STOCK_TYPES: dict[type, Any] = {Param: nnx.Param}
+accept_as_operand(Param)
+_STOCK_TYPES: dict[type, type[nnx.Variable]] = {Param: nnx.Param}
 
 
 @functools.cache
-def ruled_type(stock: type) -> Any:
+def ruled_type(stock: type[nnx.Variable]) -> type[Param]:
     """The class that has the rules and is still a `stock`, so that a filter such as `nnx.LoRAParam` finds it."""
     if issubclass(stock, Param):
         return stock
@@ -273,7 +281,15 @@ def ruled_type(stock: type) -> Any:
     return ruled
 
 
-def contents(variable: Any) -> Any:
+def adopt(variable: nnx.Variable, param: core.Param) -> Param:
+    """Make `variable` one of ours, around `param`. It stays the same object, since others may share it."""
+    object.__setattr__(variable, "__class__", ruled_type(type(variable)))
+    assert isinstance(variable, Param)
+    variable._store(param)
+    return variable
+
+
+def contents(variable: nnx.Variable) -> Any:
     """The core Param in any variable, or else its plain value."""
     if isinstance(variable, Param):
         return variable._core
@@ -281,15 +297,15 @@ def contents(variable: Any) -> Any:
     return value[...] if variable.ref else value
 
 
-def around(like: Any, leaf: Any) -> Any:
+def around(like: nnx.Variable, leaf: object) -> nnx.Variable:
     """A new variable with the class and the metadata of `like`, which has rules if `leaf` is a core Param."""
-    old: type = type(like)
+    old = type(like)
     if isinstance(leaf, core.Param):
         return ruled_type(old)._new(leaf, copy.copy(like._var_metadata))
     return _STOCK_TYPES.get(old, old)._new(leaf, _without_rules(like._var_metadata))
 
 
-def refuse_stateful(metadata: dict[str, Any]) -> None:
+def refuse_stateful(metadata: Metadata) -> None:
     if metadata["hijax"] or metadata["ref"]:
         raise TypeError(
             "a parameter with NNX's own hijax=True or ref=True cannot have rules. Convert the model with "
@@ -297,20 +313,20 @@ def refuse_stateful(metadata: dict[str, Any]) -> None:
         )
 
 
-def _restored(stock: type, param: core.Param, metadata: dict[str, Any]) -> Param:
+def _restored(stock: type[nnx.Variable], param: core.Param, metadata: Metadata) -> Param:
     return ruled_type(stock)._new(param, metadata)
 
 
-def _held_by(variable: Param) -> Any:
+def _held_by(variable: Param) -> object:
     try:
         return _SLOT.__get__(variable)
     except AttributeError:
         return None
 
 
-def _pop_options(keywords: dict[str, Any]) -> dict[str, Any]:
+def _pop_options(keywords: Metadata) -> Metadata:
     return {name: keywords.pop(name) for name in OPTIONS if name in keywords}
 
 
-def _without_rules(metadata: dict[str, Any]) -> dict[str, Any]:
+def _without_rules(metadata: Metadata) -> Metadata:
     return {name: value for name, value in metadata.items() if name != _RULES}

@@ -373,3 +373,25 @@ def test_a_bound_method_reads_when_it_is_called():
     total = w.sum
     w[...] = jnp.array([3.0, 4.0])
     close(total(), 7)
+
+
+@pytest.mark.parametrize("stock", [nnx.Param, nnx.LoRAParam])
+def test_it_goes_into_lax_functions(stock, run):
+    model = hp.wrap(Holder(w=stock(jnp.array([1.0, 2.0]))), mask=[T, F], hook=hp.hooks.scale(3.0))
+    value, grads = run(jax.value_and_grad(lambda m: jax.lax.dot(m.w, jax.lax.exp(m.w))))(model)
+    close([value, *grads.w.raw], [np.e + 2 * np.e**2, 3 * 2 * np.e, 0])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_rules_that_reach_a_stock_variable_inside_jit_come_back(mode):
+    model = Holder(w=nnx.Param(jnp.array([1.0, 2.0])))
+    nnx.jit(lambda model: nnx.update(model, nnx.state(masked())), **MODES[mode])(model)
+    nnx.update(model, {"w": jnp.array([2.0, 3.0])})
+    equal(jax.grad(cubes)(model).w.raw, [12, 0])
+
+
+def test_the_backend_leaves_stock_variables_as_they_are():
+    model = Holder(w=nnx.Param(jnp.ones(2)), inner=Holder(b=nnx.BatchStat(1.0)))
+    nnx.update(model, nnx.state(Holder(w=nnx.Param(jnp.zeros(2), note="new"), extra=nnx.Cache(2.0))))
+    assert (type(model.w), model.w.note, model.extra.get_value()) == (nnx.Param, "new", 2.0)
+    assert isinstance(nnx.as_pure(nnx.state(masked()))["w"], jax.Array)

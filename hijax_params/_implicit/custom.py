@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,17 @@ from jax.extend.core import valid_jaxtype
 
 from .._jax import tracing
 from .._jax.arraylike import read
+from .._jax.types import T
 from .._storage import hitype
 from .._trees.sites import is_param
 from .lifted import Body, Lifted, boxed, is_inexact, unboxed
 
+P = ParamSpec("P")
+Rule = Callable[..., tuple[T, Callable[[Any], object]]]
+Arrays = list[jax.Array]
 
-def custom_gradient(fn: Callable[..., Any], rule: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Any:
+
+def custom_gradient(fn: Callable[P, object], rule: Rule[T]) -> Callable[P, T]:
     """Return `fn` with the reverse-mode derivative that `rule` gives, also for the parameters that it closes over.
 
     `rule(apply, params, *args)` returns `(output, backward)`, and `backward(cotangent)` returns `(d_params, *d_args)`,
@@ -49,18 +54,18 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., tuple[Any, Calla
         raise TypeError(f"custom_gradient(fn, rule) needs two functions, but got {fn!r} and {rule!r}.")
 
     @functools.wraps(fn, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
         leaves, treedef = jax.tree.flatten(args)
         _check_arguments(leaves)
         arrays, rules = unboxed(leaves)
 
-        def as_args(arrays: Sequence[Any]) -> Any:
+        def as_args(arrays: Arrays) -> tuple[Any, ...]:
             return treedef.unflatten(boxed(arrays, rules))
 
         lifted = Lifted(lambda arrays: (fn(*as_args(arrays), **kwargs), None), arrays)
         parameters = lifted.parameters()
 
-        def apply(params: Sequence[Any], *given: Any) -> Any:
+        def apply(params: Sequence[jax.Array], *given: object) -> object:
             params, given_arrays = _fitted((params, *given), (list(parameters.values()), *args), "apply was given")
             replaced = dict(zip(parameters, params, strict=True))
             return lifted.body.main([replaced.get(at, x) for at, x in enumerate(lifted.values)], given_arrays)
@@ -74,11 +79,11 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., tuple[Any, Calla
 
 
 def _with_rule(
-    rule: Callable[..., Any], params: list[Any], arrays: list[Any], as_args: Callable[[Any], Any], lifted: Lifted
-) -> Any:
+    rule: Rule[T], params: Arrays, arrays: Arrays, as_args: Callable[[Arrays], tuple[object, ...]], lifted: Lifted
+) -> T:
     backwards: list[Body] = []
 
-    def forward(params: list[Any], arrays: list[Any]) -> tuple[Any, Any]:
+    def forward(params: Arrays, arrays: Arrays) -> tuple[T, Arrays]:
         inputs = (params, *as_args(arrays))
         result = rule(list(params), *inputs[1:])
         if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
@@ -88,7 +93,7 @@ def _with_rule(
         output, backward = result
         leaves, treedef = jax.tree.flatten(output)
 
-        def pull(cotangents: list[Any]) -> tuple[Any, None]:
+        def pull(cotangents: Arrays) -> tuple[object, None]:
             given = iter(cotangents)
             cotangent = [next(given) if is_inexact(x) else np.zeros(jnp.shape(x), jax.dtypes.float0) for x in leaves]
             return _fitted(backward(treedef.unflatten(cotangent)), inputs, "backward returned", gradient=True), None
@@ -103,11 +108,11 @@ def _with_rule(
     body, (backward,) = traced.body, backwards
     inexact = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in traced.out_types[: len(body.main_outputs)]]
 
-    def forward_pass(*inputs: Any) -> tuple[list[Any], Any]:
+    def forward_pass(*inputs: Arrays) -> tuple[Arrays, Arrays]:
         output, residuals = body.whole(*inputs)[0]
         return jax.tree.leaves(output), residuals
 
-    def backward_pass(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+    def backward_pass(residuals: Arrays, cotangents: Arrays) -> tuple[Any, ...]:
         return None, *backward.main(residuals, [x for x, wanted in zip(cotangents, inexact, strict=True) if wanted])
 
     primitive = jax.custom_vjp(lambda *inputs: jax.tree.leaves(body.main(*inputs)))
@@ -124,7 +129,7 @@ def _with_rule(
 
 
 @jax.custom_jvp
-def _not_differentiated(x: Any) -> Any:
+def _not_differentiated(x: jax.Array) -> jax.Array:
     return x
 
 
@@ -148,7 +153,9 @@ def _check_arguments(leaves: list[Any]) -> None:
             )
 
 
-def _fitted(given: Any, like: tuple[Any, ...], source: str, *, gradient: bool = False) -> tuple[list[Any], list[Any]]:
+def _fitted(
+    given: object, like: tuple[Any, ...], source: str, *, gradient: bool = False
+) -> tuple[list[Any], list[Any]]:
     """The leaves of `given` for the params and for the arguments, checked against `like`: `(params, *args)`.
 
     A `gradient` may have None for any subtree, and anything for an integer. Those leaves become None.
@@ -184,7 +191,7 @@ def _fitted(given: Any, like: tuple[Any, ...], source: str, *, gradient: bool = 
     return leaves[: len(like[0])], leaves[len(like[0]) :]
 
 
-def _children(tree: Any) -> tuple[list[Any], Any]:
+def _children(tree: object) -> tuple[list[object], object]:
     """One level of `tree`. Lists and tuples count as the same."""
     tree = tuple(tree) if type(tree) is list else tree
     seen = iter([False])
@@ -200,5 +207,5 @@ class _Type:
         return self.text
 
 
-def _describe(tree: Any) -> str:
+def _describe(tree: object) -> str:
     return repr(jax.tree.map(_Type, tree))

@@ -14,29 +14,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._jax.closure import split_aux
 from .._jax.runtime_error import raise_if
 from .._jax.sharding import explicit_spec, vary_like, varying_axes
+from .._jax.types import T
 from .._rules.hold import select
 from .._trees import paths as _paths
 from .._trees.edits import unwrap
-from .._trees.sites import Tree
-from .iteration import FixedPointInfo, Limits, find_fixed_point, solve_linear
+from .iteration import FixedPointInfo, Limits, Solver, find_fixed_point, solve_linear
 from .lifted import Lifted
-
-Solver = Callable[[Callable[[Tree], Tree], Tree], Tree]
 
 
 def fixed_point(
-    fn: Callable[[Tree], Any],
-    z0: Tree,
+    fn: Callable[[T], object],
+    z0: T,
     *,
     tol: float | None = None,
     atol: float = 0.0,
     max_steps: int = 4096,
-    solver: Solver | None = None,
-    linear_solver: Solver | str | None = None,
+    solver: Solver[T] | None = None,
+    linear_solver: Solver[T] | str | None = None,
     has_aux: bool = False,
     return_info: bool = False,
 ) -> Any:
@@ -75,8 +74,8 @@ def fixed_point(
     method = linear_solver or ("iteration" if solver is None or limits.axes else "gmres")
     method = method if isinstance(method, str) else _conforming(method, "linear_solver")
 
-    def checked(result: Tree, info: FixedPointInfo, what: str, advice: str) -> Tree:
-        def error(residual: Any, steps: Any = None) -> Exception:
+    def checked(result: T, info: FixedPointInfo, what: str, advice: str) -> T:
+        def error(residual: np.ndarray, steps: np.ndarray | None = None) -> Exception:
             after = "" if steps is None else f" after {steps} steps"
             state = f"is {residual:.3g}, above tol={limits.tol:.3g}," if math.isfinite(residual) else "is NaN or inf"
             return RuntimeError(f"{what} did not converge: the residual {state}{after}".rstrip(",") + f". {advice}")
@@ -87,20 +86,20 @@ def fixed_point(
     solution, info = find_fixed_point(constant_fn, z0, limits, solver and _conforming(solver, "solver"))
     solution, info = jax.lax.stop_gradient((solution, info))  # a user's solver may close over tracers
 
-    def solve(matvec: Callable[[Tree], Tree], b: Tree) -> Tree:
+    def solve(matvec: Callable[[T], T], b: T) -> T:
         u, info = solve_linear(matvec, b, limits, method)
         if return_info:
             return jax.tree.map(lambda x: jnp.where(info.converged, x, jnp.nan), u)
         return checked(u, info, "the linear solve for the derivative of fixed_point", _LINEAR_ADVICE)
 
-    def tangent_solve(matvec: Callable[[Tree], Tree], b: Tree) -> Tree:
+    def tangent_solve(matvec: Callable[[T], T], b: T) -> T:
         # `matvec` is the same map, but may evaluate `fn` anew in each step. It serves for higher derivatives only.
         solves = (lambda _, b: solve(push, b), lambda _, b: solve(pull, b))
         return _tied(jax.lax.custom_linear_solve(lambda u: _tied(matvec(_tied(u))), _tied(b), *solves))
 
     push = jax.linearize(functools.partial(_defect, constant_fn), solution)[1]
 
-    def pull(cotangent: Tree) -> Tree:
+    def pull(cotangent: T) -> T:
         return jax.linear_transpose(push, solution)(cotangent)[0]
 
     defect = functools.partial(_defect, functools.partial(body.main, lifted.values))
@@ -108,7 +107,7 @@ def fixed_point(
     if not return_info:
         z = checked(z, info, "fixed_point", _ADVICE)
 
-    result = z
+    result: object = z
     if has_aux or body.writes:
         (_, aux), writes = body.whole(lifted.values, z)
         lifted.commit(writes)
@@ -126,11 +125,11 @@ _LINEAR_ADVICE = (
 )
 
 
-def _defect(fn: Callable[[Tree], Tree], z: Tree) -> Tree:
+def _defect(fn: Callable[[T], T], z: T) -> T:
     return jax.tree.map(jnp.subtract, z, fn(z))
 
 
-def _tied(tree: Tree) -> Tree:
+def _tied(tree: T) -> T:
     """`tree`, with each leaf formally dependent on all the others. XLA removes those terms.
 
     `custom_linear_solve` cannot be transposed if the tangent of one leaf is a symbolic zero and another's is not.
@@ -138,14 +137,14 @@ def _tied(tree: Tree) -> Tree:
     leaves = jax.tree.leaves(tree)
     if len(leaves) == 1:
         return tree
-    zero = select(False, sum(leaf.real.sum().astype(jnp.float32) for leaf in leaves))
+    zero = select(False, functools.reduce(jnp.add, [leaf.real.sum().astype(jnp.float32) for leaf in leaves]))
     return jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), tree)
 
 
-def _traced(fn: Callable[[Tree], Any], z0: Tree, has_aux: bool) -> tuple[Lifted, Tree]:
+def _traced(fn: Callable[[T], object], z0: T, has_aux: bool) -> tuple[Lifted, T]:
     """`fn` lifted, and `z0` with the types that `fn` maps to themselves."""
 
-    def pair(z: Tree) -> tuple[Tree, Any]:
+    def pair(z: T) -> tuple[T, object]:
         new, aux = split_aux(fn(z), has_aux, "z")
         return _like(new, z, "fn"), aux
 
@@ -169,18 +168,18 @@ def _traced(fn: Callable[[Tree], Any], z0: Tree, has_aux: bool) -> tuple[Lifted,
     return lifted, z0
 
 
-def _typed(x: Any, like: Any) -> Any:
+def _typed(x: jax.Array, like: jax.core.ShapedArray) -> jax.Array:
     """`x` with the dtype and the explicit sharding of the type `like`."""
     x = x.astype(like.dtype)
     return x if explicit_spec(x) == tuple(like.sharding.spec) else jax.sharding.reshard(x, like.sharding)
 
 
-def _carry_type(x: Any) -> tuple[Any, ...]:
+def _carry_type(x: jax.Array) -> tuple[object, ...]:
     """What a loop needs to stay the same, apart from the shape."""
     return x.dtype, explicit_spec(x), varying_axes(x)
 
 
-def _like(result: Tree, z: Tree, name: str) -> Tree:
+def _like(result: T, z: T, name: str) -> T:
     """`result` as arrays, checked to have the structure and shapes of `z`."""
     result = jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), unwrap(result))
     got, expected = (jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree) for tree in (result, z))
@@ -193,15 +192,17 @@ def _like(result: Tree, z: Tree, name: str) -> Tree:
     return jax.tree.map(lambda new, old: vary_like(new, jax.typeof(old)), result, z)
 
 
-def _conforming(solver: Solver, name: str) -> Solver:
-    def solve(fn: Callable[[Tree], Tree], z: Tree) -> Tree:
+def _conforming(solver: Solver[T], name: str) -> Solver[T]:
+    def solve(fn: Callable[[T], T], z: T) -> T:
         return jax.tree.map(lambda new, old: new.astype(old.dtype), _like(solver(fn, z), z, name), z)
 
     return solve
 
 
-def _check_options(fn: Any, tol: Any, atol: Any, max_steps: Any, solver: Any, linear_solver: Any) -> None:
-    def is_number(x: Any) -> bool:
+def _check_options(
+    fn: object, tol: float | None, atol: float, max_steps: int, solver: object, linear_solver: object
+) -> None:
+    def is_number(x: object) -> bool:
         return isinstance(x, numbers.Real) and math.isfinite(x)
 
     for name, value, is_valid, wanted in [

@@ -21,22 +21,23 @@ from .._jax import equations
 from .._jax import steps as _steps
 from .._jax.closure import Closure
 from .._jax.steps import Slot, Step
+from .._jax.types import Booleans
 from .._rules.hold import EVERYTHING, hold, hold_p, recording_reads, trainable_under
 from .._rules.hooked import Hooked, hook_p
 from .._rules.rules import NOTHING, Rules
 from .._storage import hitype
 
 
-def is_inexact(x: Any) -> bool:
+def is_inexact(x: object) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def unboxed(values: Sequence[Any]) -> tuple[list[Any], list[Rules | None]]:
+def unboxed(values: Sequence[object]) -> tuple[list[jax.Array], list[Rules | None]]:
     """`values` as ordinary arrays, and what `boxed` needs to give hijax values their types back."""
     return list(map(hitype.unbox, values)), [getattr(hitype.type_of(x), "rules", None) for x in values]
 
 
-def boxed(arrays: Iterable[Any], rules: Iterable[Rules | None]) -> list[Any]:
+def boxed(arrays: Iterable[jax.Array], rules: Iterable[Rules | None]) -> list[object]:
     return [x if rule is None else hitype.box(x, rule) for x, rule in zip(arrays, rules, strict=True)]
 
 
@@ -48,23 +49,23 @@ class Body:
     inputs: list[Slot]  # the lifted values, and then the arguments
     rules: list[Rules | None]  # of each lifted value
     outputs: list[Slot]
-    treedef: Any
-    main_treedef: Any
+    treedef: jax.tree_util.PyTreeDef
+    main_treedef: jax.tree_util.PyTreeDef
     writes: dict[int, Slot]
 
     @property
     def main_outputs(self) -> list[Slot]:
         return self.outputs[: self.main_treedef.num_leaves]
 
-    def _run(self, outputs: Sequence[Slot], values: Sequence[Any], args: Any) -> list[Any]:
+    def _run(self, outputs: Sequence[Slot], values: Sequence[jax.Array], args: object) -> list[Any]:
         given = dict(zip(self.inputs, [*boxed(values, self.rules), *jax.tree.leaves(args)], strict=True))
         return _steps.run(self.steps, given, outputs, effects=True)
 
-    def main(self, values: Sequence[Any], *args: Any) -> Any:
+    def main(self, values: Sequence[jax.Array], *args: object) -> Any:
         """The first half of the function's result. Nothing is computed for the second, or for assignments."""
         return self.main_treedef.unflatten(self._run(self.main_outputs, values, args))
 
-    def whole(self, values: Sequence[Any], *args: Any) -> tuple[Any, dict[int, Any]]:
+    def whole(self, values: Sequence[jax.Array], *args: object) -> tuple[Any, dict[int, jax.Array]]:
         """The function's result, and its assignments for `Lifted.commit`."""
         results, count = self._run([*self.outputs, *self.writes.values()], values, args), len(self.outputs)
         return self.treedef.unflatten(results[:count]), dict(zip(self.writes, results[count:], strict=True))
@@ -79,7 +80,7 @@ class Lifted:
         named_axes: the axes of `vmap` and `shard_map` that the collectives in `fn` run over.
     """
 
-    def __init__(self, fn: Callable[..., tuple[Any, Any]], *args: Any) -> None:
+    def __init__(self, fn: Callable[..., tuple[object, object]], *args: object) -> None:
         with recording_reads():
             closure = Closure(fn, *args)
         self.commit, self.out_types = closure.commit, closure.split(closure.jaxpr.out_avals)[0]
@@ -106,7 +107,7 @@ class Lifted:
         used = _steps.needed(self.body.steps, self.body.main_outputs, effects=False)[1]
         return [at for at, x in enumerate(self.values) if self.body.inputs[at] in used and is_inexact(x)]
 
-    def parameters(self) -> dict[int, Any]:
+    def parameters(self) -> dict[int, jax.Array]:
         """By position, the floating-point values that the first half of the result uses as numbers.
 
         An entry that each of those uses holds is held in the returned array too.
@@ -116,12 +117,10 @@ class Lifted:
         steps = _steps.opened(body.steps, _is_hold, control_flow=True)
         steps = _steps.needed(steps, body.main_outputs, effects=True)[0]
         uses = _uses(steps, list(given), body.main_outputs)
-        unfrozen = [
-            s for s in steps if not (s.equation and _is_hold(s.equation) and s.equation.params["known"] is EVERYTHING)
-        ]
+        unfrozen = [step for step in steps if not _holds_everything(step.equation)]
         reachable = _steps.needed(unfrozen, body.main_outputs, effects=False)[1]
 
-        def trainable(guard: Step) -> Any:
+        def trainable(guard: Step) -> Booleans:
             assert guard.equation is not None
             return trainable_under(*_steps.run(steps, given, guard.inputs[1:], effects=False), **guard.equation.params)
 
@@ -139,6 +138,10 @@ class Lifted:
 
 def _is_hold(equation: JaxprEqn | None) -> bool:
     return equation is not None and equation.primitive is hold_p
+
+
+def _holds_everything(equation: JaxprEqn | None) -> bool:
+    return equation is not None and _is_hold(equation) and equation.params["known"] is EVERYTHING
 
 
 def _is_hook(equation: JaxprEqn | None) -> bool:

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 
 from .. import _implicit
+from .._jax.types import T
 from .._param import Param, pattern_of
 from .._rules.hold import hold
 from .._trees.edits import unwrap
-from .._trees.sites import Tree
 from ._rehearsal import advance, prepare, rehearse
-from ._run import Run
+from ._run import NextGetter, Run
 
 
-def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..., Any]:
+def custom_gradient(fn: Callable[..., object], rule: _implicit.Rule[T]) -> Callable[..., T]:
     """`hp.custom_gradient` for an `fn` that calls or creates modules. Its state and keys advance once.
 
     >>> import haiku as hk
@@ -33,7 +33,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     """
     with_rule = _implicit.custom_gradient(functools.partial(rehearse, fn) if callable(fn) else fn, rule)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> T:
         if kwargs:
             return custom_gradient(functools.partial(fn, **kwargs), rule)(*args)
         prepare(fn, *args)
@@ -45,7 +45,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     return call
 
 
-def _hold_again(next_getter: Callable[[Any], Any], value: Any, context: hk.GetterContext) -> Any:
+def _hold_again(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
     """Params were read on the way into `apply`. Under `jax.vjp(apply, ...)` the rule must see their zeros too."""
     run = Run.current()
     param = run and run.given(context)
@@ -54,7 +54,7 @@ def _hold_again(next_getter: Callable[[Any], Any], value: Any, context: hk.Gette
     return next_getter(value)
 
 
-def fixed_point(fn: Callable[[Tree], Any], z0: Tree, **options: Any) -> Any:
+def fixed_point(fn: Callable[[T], object], z0: T, **options: Any) -> Any:
     """`hp.fixed_point` for an `fn` that calls or creates modules, and uses state and keys.
 
     Each step sees the same keys and the old state, which advances once, at the solution. During `init` a solve that

@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 
+from .._jax.types import T
 from .._optimizer import OptimizerState
 from .._optimizer.fixed_layout import FixedLayout, snapshot
 from .._param import Param
 from .._trees import paths as _paths
-from .._trees.sites import Sites, Tree, Where
+from .._trees.sites import Sites, Where
 from . import _rehearsal
+from ._run import Bundles, Leaf, NextGetter
 
 
 class TrainingState(NamedTuple):
@@ -26,20 +29,20 @@ class TrainingState(NamedTuple):
     owns: dict[str, tuple[()]]  # the paths are the keys: strings cannot be leaves under jit
 
 
-def nested(by_path: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def nested(by_path: Mapping[str, T]) -> dict[str, dict[str, T]]:
     """From `{path: leaf}` to Haiku's two levels."""
-    result: dict[str, dict[str, Any]] = {}
+    result: dict[str, dict[str, T]] = {}
     for path, leaf in by_path.items():
         module, name = path.rsplit("/", 1)
         result.setdefault(module, {})[name] = leaf
     return result
 
 
-def leaves_by_path(params: Tree) -> dict[str, Any]:
+def leaves_by_path(params: Bundles) -> dict[str, Any]:
     return {site.path: site.leaf for site in Sites(params).parameters}
 
 
-def for_optimizer(leaf: Any, raw: Any = None) -> Param:
+def for_optimizer(leaf: Leaf, raw: jax.Array | None = None) -> Param:
     """With the flag and the mask as data, freezing leaves the structure of the state alone, as `hk.scan` needs."""
     return snapshot(leaf if isinstance(leaf, Param) else Param(leaf), raw)
 
@@ -74,18 +77,18 @@ class Survey:
         self._served: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
         self._count = itertools.count()
 
-    def getter(self, next_getter: Callable[[Any], Any], value: Any, context: hk.GetterContext) -> Any:
+    def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
         """Serve copies, so that a value that a loss closes over can be traced back to its parameter."""
         if hk.running_init() and context.lifted_prefix_name is None and isinstance(value, jnp.ndarray):
             value = self._served[context.full_name, next(self._count)] = jnp.copy(value)
         return next_getter(value)
 
-    def watch(self, name: str, tx: FixedLayout, where: Where, loss: Callable[[], Any]) -> Any:
+    def watch(self, name: str, tx: FixedLayout, where: Where, loss: Callable[[], T]) -> T:
         """Call `loss`, and note which parameters it reads."""
         module = hk.current_name()
         claim = self._claims.setdefault((module, name), _Claim(module, name, tx, where))
 
-        def note(next_getter: Callable[[Any], Any], value: Any, context: hk.GetterContext) -> Any:
+        def note(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
             if hk.running_init():
                 path = f"{context.lifted_prefix_name or ''}{context.full_name}"
                 claim.read.add(path)
@@ -104,7 +107,7 @@ class Survey:
                 claim.unreachable[path] = _CLOSED_OVER
         return result
 
-    def with_optimizers(self, params: Tree, state: Tree) -> Tree:
+    def with_optimizers(self, params: Bundles, state: hk.MutableState) -> Bundles:
         """`state`, with the optimizer state of each call."""
         leaves, claims = leaves_by_path(params), list(self._claims.values())
         for claim in claims:
@@ -117,7 +120,8 @@ class Survey:
             owned = [path for path in sorted(claim.read) if _owns(claim, path, claims)]
             _check(claim, owned)
             optimizer = claim.tx.init(nested({path: for_optimizer(leaves[path]) for path in owned}))
-            state.setdefault(claim.module, {})[claim.name] = TrainingState(optimizer, dict.fromkeys(owned, ()))
+            entry: Any = TrainingState(optimizer, dict.fromkeys(owned, ()))
+            state.setdefault(claim.module, {})[claim.name] = entry
         return state
 
 

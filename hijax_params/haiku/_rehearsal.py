@@ -12,13 +12,13 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable
-from typing import Any
 
 import haiku as hk
 import jax
 
 from .._implicit import Lifted
 from .._jax.closure import Closure
+from .._jax.types import T
 
 _NUMBER = re.compile(r"_(0|[1-9]\d*)$")
 
@@ -27,7 +27,7 @@ class _Discard(Exception):
     pass
 
 
-def prepare(fn: Callable[..., Any], *args: Any) -> None:
+def prepare(fn: Callable[..., object], *args: object) -> None:
     """Call this before rehearsing, outside any trace: there Haiku reserves its keys and creates what `fn` needs."""
 
     def create() -> None:
@@ -37,7 +37,7 @@ def prepare(fn: Callable[..., Any], *args: Any) -> None:
     hk.switch(0, [create])
 
 
-def _discarding(fn: Callable[..., Any], *args: Any) -> Any:
+def _discarding(fn: Callable[..., T], *args: object) -> T:
     results = []
 
     def branch() -> None:
@@ -49,32 +49,34 @@ def _discarding(fn: Callable[..., Any], *args: Any) -> Any:
     return results.pop()
 
 
-def trace(fn: Callable[..., Any], *args: Any) -> Closure:
+def trace(fn: Callable[..., object], *args: object) -> Closure:
     """A rehearsal of `fn(*args)`, as a closure with no arguments."""
     return Closure(lambda: _discarding(fn, *args))
 
 
-def rehearse(fn: Callable[..., Any], *args: Any) -> Any:
+def rehearse(fn: Callable[..., T], *args: object) -> T:
     """`fn(*args)`, with no effect on Haiku, or on a Ref that it assigns to."""
     closure = trace(fn, *args)
     return closure(closure.read())[0]
 
 
-def advance(fn: Callable[..., Any], *args: Any) -> None:
+def advance(fn: Callable[..., object], *args: object) -> None:
     """Have the effects of `fn(*args)`. Unless it sets state, it is not run, so it need not be differentiable."""
     stems, assigned, taken = set(), [], list[str]()
 
-    def note_module(call: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
+    def note_module(
+        call: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], context: hk.MethodContext
+    ) -> T:
         result = call(*args, **kwargs)
         if context.method_name == "__init__":
             stems.add(_NUMBER.sub("", context.module.module_name.rsplit("/", 1)[-1]))
         return result
 
-    def note_state(next_setter: Callable[..., Any], value: Any, context: hk.SetterContext) -> Any:
+    def note_state(next_setter: Callable[..., jax.Array], value: jax.Array, context: hk.SetterContext) -> jax.Array:
         assigned.append(context.full_name)
         return next_setter(value)
 
-    def keys_afterwards() -> Any:
+    def keys_afterwards() -> object:
         with hk.intercept_methods(note_module), hk.custom_setter(note_state):
             fn(*args)
         taken.extend(filter(None, map(_last_name, stems)))

@@ -7,13 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import haiku as hk
+import jax
 
+from .._param import Param
 from .._trees.edits import unwrap
-from .._trees.sites import Tree
+
+Bundles = Mapping[str, Mapping[str, Any]]  # Haiku's params or state: by module, and then by name
+Leaf = Param | jax.Array
+NextGetter = Callable[[jax.Array], jax.Array]
 
 
 class Run:
@@ -21,7 +26,7 @@ class Run:
 
     _current: ClassVar[contextvars.ContextVar[Run | None]] = contextvars.ContextVar("haiku_run", default=None)
 
-    def __init__(self, params: Tree = None, state: Tree = None) -> None:
+    def __init__(self, params: Bundles | None = None, state: Bundles | None = None) -> None:
         self.params, self.state, self.values = params, state, unwrap(params)
         self.training: Any = None  # what `train` needs, in a transform with state
 
@@ -44,7 +49,7 @@ class Run:
             theirs[module].get(name) is value for module, bundle in ours.items() for name, value in bundle.items()
         )
 
-    def given(self, context: hk.GetterContext) -> Any:
+    def given(self, context: hk.GetterContext) -> Leaf | None:
         """The caller's Param or array for the parameter that is being read, or None."""
         found = (self.params or {}).get(context.module_name, {}).get(context.name)
         return found if found is not None and self.is_innermost() else None

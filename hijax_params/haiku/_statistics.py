@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import haiku as hk
 
+from .._jax.types import T
 from .._trees.frozen_layers import is_frozen_layer
-from .._trees.sites import Tree
-from ._run import Run
+from ._run import Bundles, Run
 
 
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:
@@ -30,7 +29,9 @@ def frozen_statistics() -> contextlib.AbstractContextManager[None]:
     return hk.intercept_methods(_intercept)
 
 
-def _intercept(call: Callable[..., Any], args: Any, kwargs: dict[str, Any], context: hk.MethodContext) -> Any:
+def _intercept(
+    call: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], context: hk.MethodContext
+) -> T:
     is_layer = context.orig_class is hk.BatchNorm and context.method_name == "__call__"
     if not is_layer or hk.running_init() or not _is_frozen(context.module.module_name):
         return call(*args, **kwargs)
@@ -57,5 +58,5 @@ def _is_frozen(name: str) -> bool:
     return any(answers)
 
 
-def _is_frozen_in(params: Tree, state: Tree, name: str) -> bool:
+def _is_frozen_in(params: Bundles, state: Bundles, name: str) -> bool:
     return is_frozen_layer(params.get(name), [state[module] for module in state if module.startswith(f"{name}/")])

@@ -7,7 +7,7 @@ serves it from there. Haiku's own transforms carry state, so the slots are curre
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import haiku as hk
@@ -15,24 +15,25 @@ import jax
 import optax
 
 from .._jax.closure import split_aux
+from .._jax.types import T
 from .._optimizer.fixed_layout import FixedLayout
 from .._param import Param, refs_of
-from .._trees.sites import Sites, Tree, Where
+from .._trees.sites import Sites, Where
 from ._ownership import Survey, TrainingState, for_optimizer, leaves_by_path, nested
 from ._rehearsal import prepare, rehearse
-from ._run import Run
+from ._run import Bundles, Leaf, NextGetter, Run
 
 _SLOTS = "hijax_params_trained"  # the module in Haiku's state that holds the slots
 
 
 def train(
     tx: optax.GradientTransformation,
-    loss: Callable[..., Any],
-    *args: Any,
+    loss: Callable[..., T],
+    *args: object,
     where: Where = None,
     has_aux: bool = False,
     name: str = "optimizer",
-) -> Any:
+) -> T:
     """Inside a module: differentiate `loss(*args)`, update the module's parameters with `tx`, and return the loss.
 
     Every later `hk.get_parameter` sees the new values, and the caller of `apply` gets them with `take_params`. The
@@ -73,10 +74,10 @@ def train(
         result = run.training.watch(name, wrapped, where, loss_and_aux)
     else:
         result = run.training.step(name, wrapped, loss_and_aux)
-    return result if has_aux else result[0]
+    return cast(T, result if has_aux else result[0])
 
 
-def take_params(params: Tree, state: Tree) -> tuple[Tree, Tree]:
+def take_params(params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
     """Move what `train` has learnt from the state that `apply` returned into `params`, whose rules are kept.
 
     Returns `(params, state)` for the next `apply`, which refuses a state that still holds parameters. If nothing was
@@ -90,15 +91,15 @@ def take_params(params: Tree, state: Tree) -> tuple[Tree, Tree]:
     return params, _without_slots(state)
 
 
-def _with_raw(leaf: Any, raw: Any) -> Any:
+def _with_raw(leaf: Leaf, raw: jax.Array) -> Leaf:
     return leaf.replace(raw=raw) if isinstance(leaf, Param) else raw
 
 
-def _without_slots(state: Tree) -> Tree:
+def _without_slots(state: Bundles) -> Bundles:
     return {module: bundle for module, bundle in state.items() if module != _SLOTS}
 
 
-def _check_present(wanted: Mapping[str, Any], paths: Any) -> None:
+def _check_present(wanted: Mapping[str, object], paths: Iterable[str]) -> None:
     for path in sorted(wanted.keys() - paths):
         raise ValueError(f"train owns {path!r}, which the params have not. Pass the params that go with this state.")
 
@@ -109,7 +110,7 @@ def _in_slots() -> Iterator[None]:
         yield
 
 
-def _read(path: str) -> Any:
+def _read(path: str) -> jax.Array:
     with _in_slots():
         return hk.get_state(path)
 
@@ -139,7 +140,7 @@ class Slots:
             if isinstance(entry, TrainingState)
         }
         owned = {path: None for entry in self._calls.values() for path in entry.owns}
-        leaves = leaves_by_path(run.params) if owned else {}
+        leaves = leaves_by_path(run.params or {}) if owned else {}
         _check_present(owned, leaves.keys())
         self._given = {path: leaves[path] for path in owned}
         for path, leaf in self._given.items():
@@ -149,20 +150,20 @@ class Slots:
                     'or hp.wrap(params, storage="array").'
                 )
 
-    def added_to(self, state: Tree) -> Tree:
+    def added_to(self, state: Bundles) -> Bundles:
         raws = {path: leaf.raw if isinstance(leaf, Param) else Param(leaf).raw for path, leaf in self._given.items()}
         return {**state, _SLOTS: raws} if raws else state
 
-    def kept_if_trained(self, state: Tree) -> Tree:
+    def kept_if_trained(self, state: Bundles) -> Bundles:
         return state if self._has_trained else _without_slots(state)
 
-    def getter(self, next_getter: Callable[[Any], Any], value: Any, context: hk.GetterContext) -> Any:
+    def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
         if context.full_name in self._given and self._run.is_innermost():
             path = context.full_name
             value = self._read_once[path] if path in self._read_once else self._value(path, _read(path))
         return next_getter(value)
 
-    def _value(self, path: str, raw: Any) -> Any:
+    def _value(self, path: str, raw: jax.Array) -> jax.Array:
         leaf = _with_raw(self._given[path], raw)
         return leaf.value if isinstance(leaf, Param) else leaf
 
@@ -183,7 +184,7 @@ class Slots:
             finally:
                 self._read_once = outer
 
-        def value_fn(params: Tree) -> Any:
+        def value_fn(params: Bundles) -> jax.Array:
             return rehearse(with_raws, {path: param.raw for path, param in leaves_by_path(params).items()})[0]
 
         prepare(loss)

@@ -10,15 +10,16 @@ from typing import Any
 import haiku as hk
 import jax
 
+from .._jax.types import T
 from .._param import Param
 from .._trees.edits import unwrap
-from .._trees.sites import Sites, Tree
+from .._trees.sites import Sites
 from ._ownership import Survey
-from ._run import Run
+from ._run import Bundles, NextGetter, Run
 from ._train import Slots
 
 
-def getter(next_getter: Callable[[Any], Any], value: Any, context: hk.GetterContext) -> Any:
+def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
     """For `hk.custom_getter` under Haiku's own transforms: each `hk.get_parameter` then reads its Param.
 
     >>> import haiku as hk
@@ -61,7 +62,7 @@ def transform_with_state(f: Callable[..., Any]) -> hk.TransformedWithState:
     return hk.TransformedWithState(_init_with_state(init), _apply_with_state(apply))
 
 
-def multi_transform(f: Callable[[], tuple[Callable[..., Any], Tree]]) -> hk.MultiTransformed:
+def multi_transform(f: Callable[[], tuple[Callable[..., Any], object]]) -> hk.MultiTransformed:
     """`hk.multi_transform`, as `transform`.
 
     >>> import haiku as hk
@@ -76,7 +77,7 @@ def multi_transform(f: Callable[[], tuple[Callable[..., Any], Tree]]) -> hk.Mult
     return hk.MultiTransformed(_init(init), jax.tree.map(_apply, apply))
 
 
-def multi_transform_with_state(f: Callable[[], tuple[Callable[..., Any], Tree]]) -> hk.MultiTransformedWithState:
+def multi_transform_with_state(f: Callable[[], tuple[Callable[..., Any], object]]) -> hk.MultiTransformedWithState:
     """`hk.multi_transform_with_state`, as `transform_with_state`.
 
     >>> import haiku as hk
@@ -96,7 +97,7 @@ def _with_getters(f: Callable[..., Any]) -> Callable[..., Any]:
     hk.transform(f)  # for Haiku's checks of `f`, which cannot see through the wrapper
 
     @functools.wraps(f, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> object:
         run = Run.current()
         training = run and run.training
         with hk.custom_getter(getter), hk.custom_getter(training.getter) if training else contextlib.nullcontext():
@@ -105,17 +106,17 @@ def _with_getters(f: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _each_with_getters(f: Callable[[], tuple[Callable[..., Any], Tree]]) -> Callable[[], Any]:
-    def wrapped() -> Any:
+def _each_with_getters(f: Callable[[], tuple[Callable[..., Any], object]]) -> Callable[[], Any]:
+    def wrapped() -> object:
         template, functions = _with_getters(f)()
         return _with_getters(template), jax.tree.map(_with_getters, functions)
 
     return wrapped
 
 
-def _init(init: Callable[..., Tree]) -> Callable[..., Tree]:
+def _init(init: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(init)
-    def wrapped(*args: Any, **kwargs: Any) -> Tree:
+    def wrapped(*args: object, **kwargs: object) -> T:
         with Run().entered():
             return init(*args, **kwargs)
 
@@ -124,7 +125,7 @@ def _init(init: Callable[..., Tree]) -> Callable[..., Tree]:
 
 def _apply(apply: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(apply)
-    def wrapped(params: Tree, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(params: Bundles, *args: object, **kwargs: object) -> object:
         run = Run(params)
         with run.entered():
             return apply(run.values, *args, **kwargs)
@@ -132,9 +133,9 @@ def _apply(apply: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _init_with_state(init: Callable[..., tuple[Tree, Tree]]) -> Callable[..., tuple[Tree, Tree]]:
+def _init_with_state(init: Callable[..., tuple[Bundles, hk.MutableState]]) -> Callable[..., tuple[Any, Any]]:
     @functools.wraps(init)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Tree, Tree]:
+    def wrapped(*args: object, **kwargs: object) -> tuple[Bundles, Bundles]:
         run = Run()
         run.training = survey = Survey()
         with run.entered():
@@ -144,9 +145,9 @@ def _init_with_state(init: Callable[..., tuple[Tree, Tree]]) -> Callable[..., tu
     return wrapped
 
 
-def _apply_with_state(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any, Tree]]:
+def _apply_with_state(apply: Callable[..., tuple[Any, Bundles]]) -> Callable[..., tuple[Any, Any]]:
     @functools.wraps(apply)
-    def wrapped(params: Tree, state: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+    def wrapped(params: Bundles, state: Bundles, *args: object, **kwargs: object) -> tuple[Any, Bundles]:
         run = Run(params, state)
         run.training = slots = Slots(run)
         with run.entered():
@@ -156,7 +157,7 @@ def _apply_with_state(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., t
     return wrapped
 
 
-def _with_rules_of(old: Tree, new: Tree) -> Tree:
+def _with_rules_of(old: Bundles, new: Bundles) -> Bundles:
     params = {site.path: site.leaf for site in Sites(old).all if isinstance(site.leaf, Param)}
     if not params:
         return new

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,12 +19,13 @@ from flax.core import meta
 
 from .._jax.arraylike import read
 from .._param import Param, from_raw, like, refs_of, rules_of
+from .._param.options import Options, Value
 from .._rules.rules import Rules, describe
 from .._trees import weights
 from .._trees.frameworks import WRAPPERS
 
 
-def _replace_boxed(param: Param, value: Any) -> Param:
+def _replace_boxed(param: Param, value: Value) -> Param:
     """An assignment. `nn.DenseGeneral` also uses it to reshape a new kernel, whose mask must then follow."""
     value, mask = read(value), param.mask
     shape = np.shape(value)
@@ -34,13 +35,13 @@ def _replace_boxed(param: Param, value: Any) -> Param:
     return param.replace(value=value, mask=broadcast(mask, param.shape).reshape(shape))
 
 
-def _add_axis(param: Param, index: int, params: Any) -> Param:
+def _add_axis(param: Param, index: int, params: object) -> Param:
     """A static mask gets here only with a Param that was created in each layer, so it is the mask of one layer."""
     mask = rules_of(param).mask
     return param if mask is None else param.replace(mask=np.expand_dims(mask.pattern, index))
 
 
-def _remove_axis(param: Param, index: int, params: Any) -> Param | Sliceable:
+def _remove_axis(param: Param, index: int, params: object) -> Param | Sliceable:
     rules = rules_of(param)
     if rules.mask is None and rules.storage == Rules.of().storage:
         return param
@@ -65,10 +66,10 @@ class Sliceable(struct.PyTreeNode, meta.AxisMetadata):
     def replace_boxed(self, val: Any) -> Sliceable:
         return self.replace(param=val)
 
-    def remove_axis(self, index: int, params: Any) -> Sliceable:
+    def remove_axis(self, index: int, params: object) -> Sliceable:
         return self.replace(depth=self.depth + 1)
 
-    def add_axis(self, index: int, params: Any) -> Any:
+    def add_axis(self, index: int, params: object) -> Any:
         if self.depth > 1:
             return self.replace(depth=self.depth - 1)
         return from_raw(self.param.raw, self.rules.options())
@@ -78,7 +79,7 @@ def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
     """linen tells only the outermost box about an axis. A Param inside `nn.Partitioned` must hear of it too."""
 
     @functools.wraps(method)
-    def passing_on(self: Any, index: int, params: Any) -> Any:
+    def passing_on(self: meta.Partitioned, index: int, params: object) -> meta.Partitioned:
         box = method(self, index, params)
         if not isinstance(box.value, Param | Sliceable):
             return box
@@ -87,13 +88,13 @@ def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
     return passing_on
 
 
-def _table_cell(dumper: Any, param: Param) -> Any:
+def _table_cell(dumper: yaml.SafeDumper, param: Param) -> yaml.Node:
     """`nn.tabulate` puts the text of each leaf in its place, and prints the tree as YAML."""
     rules = describe(rules_of(param).fields())
     return dumper.represent_str(" ".join([str(like(param)), *rules]))
 
 
-def with_rules(init: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable[..., Any]:
     """Return an initializer that makes a Param with these options, to declare its rules where it is created.
 
     It goes inside or around `nn.with_partitioning`. Under `nn.scan` or `nn.vmap`, a mask is that of one layer.

@@ -7,7 +7,7 @@ the variables that it assigns to come out as a result, which is published once.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -18,16 +18,18 @@ from flax.core import lift, unfreeze
 from flax.linen.transforms import lift_direct_transform
 
 from .. import _implicit
-from .._implicit import Lifted
+from .._implicit import Lifted, Rule
 from .._jax.closure import Closure, split_aux
+from .._jax.types import T
 from .._trees.edits import unwrap
-from .._trees.sites import Tree
 
 # From the arguments to the function's result and the variables that it leaves behind.
-Pure = Callable[..., tuple[Any, Any]]
+Pure = Callable[..., tuple[Any, "Groups"]]
+# Variables as `lift.pack` has them: one group, with a dict of collections for each scope.
+Groups = tuple[Sequence[dict[str, Any]], ...]
 
 
-def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..., Any]:
+def custom_gradient(fn: Callable[..., object], rule: Rule[T]) -> Callable[..., T]:
     """`hp.custom_gradient` for `fn(module, *args)`, which may create parameters, draw keys and update variables.
 
     The result is called as `fn` is. `rule(apply, params, *args)` gets no module.
@@ -45,7 +47,7 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
     [[-3.]]
     """
 
-    def solve(pure: Pure, *args: Any) -> tuple[Any, Any]:
+    def solve(pure: Pure, *args: object) -> tuple[object, Groups]:
         closure = Closure(pure, *args)
         values = closure.read()
         output = _implicit.custom_gradient(lambda *args: closure(values, *args)[0][0], rule)(*args)
@@ -60,13 +62,13 @@ def custom_gradient(fn: Callable[..., Any], rule: Callable[..., Any]) -> Callabl
         return output, variables
 
     @functools.wraps(fn, updated=())
-    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call(module: nn.Module, *args: object, **kwargs: object) -> T:
         return _lifted(solve, functools.wraps(fn, updated=())(functools.partial(fn, **kwargs)), module, args)
 
     return call
 
 
-def fixed_point(fn: Callable[[Any, Tree], Any], module: nn.Module, z0: Tree, **options: Any) -> Any:
+def fixed_point(fn: Callable[[Any, T], object], module: nn.Module, z0: T, **options: Any) -> Any:
     """`hp.fixed_point` for `fn(module, z)`, which may create parameters, draw keys and update variables.
 
     Each step sees the same keys and the old variables, which are updated once, at the solution. During `init` a
@@ -83,8 +85,8 @@ def fixed_point(fn: Callable[[Any, Tree], Any], module: nn.Module, z0: Tree, **o
     """
     has_aux, return_info = options.pop("has_aux", False), options.pop("return_info", False)
 
-    def solve(pure: Pure, z0: Tree) -> tuple[Any, Any]:
-        def step(z: Tree) -> tuple[Tree, Any]:
+    def solve(pure: Pure, z0: T) -> tuple[object, Groups]:
+        def step(z: T) -> tuple[T, object]:
             result, variables = pure(z)
             z, aux = split_aux(result, has_aux, "z")
             return z, (aux, variables)
@@ -98,16 +100,22 @@ def fixed_point(fn: Callable[[Any, Tree], Any], module: nn.Module, z0: Tree, **o
     return _lifted(solve, fn, module, (jax.tree.map(jnp.asarray, unwrap(z0)),))
 
 
-def _lifted(solve: Callable[..., tuple[Any, Any]], fn: Callable[..., Any], module: Any, args: tuple[Any, ...]) -> Any:
+def _lifted(solve: Pure, fn: Callable[..., object], module: nn.Module, args: tuple[object, ...]) -> Any:
     """Run `solve(pure, *args)`, where `pure` is `fn` on `module`, and publish the variables that it returns."""
     if not isinstance(module, nn.Module) or module.scope is None:
         raise TypeError(
             f"the module must be a bound linen module, such as `self` or a layer made in it, but it is {module!r:.80}."
         )
 
-    def transform(scope_function: Callable[..., Any], scopes: Any, *args: Any) -> Any:
-        def inner(make_scopes: Any, repack: Any, variables: Any, rngs: Any, *args: Any) -> tuple[Any, Any]:
-            def pure(variables: Any, *args: Any) -> tuple[Any, Any]:
+    def transform(scope_function: Callable[..., Any], scopes: object, *args: object) -> object:
+        def inner(
+            make_scopes: Callable[..., object],
+            repack: Callable[..., Groups],
+            variables: Groups,
+            rngs: object,
+            *args: object,
+        ) -> tuple[object, Groups]:
+            def pure(variables: Groups, *args: object) -> tuple[object, Groups]:
                 inner_scopes = make_scopes(variables, rngs)
                 return scope_function(inner_scopes, *args), repack(inner_scopes)
 
@@ -122,8 +130,7 @@ def _lifted(solve: Callable[..., tuple[Any, Any]], fn: Callable[..., Any], modul
     return lift_direct_transform(transform, (fn,), module, *args)
 
 
-def _merged(given: Any, created: Any) -> Any:
-    """Both are as `lift.pack` has them: one group, with a dict of collections for each scope."""
+def _merged(given: Groups, created: Groups) -> Groups:
     (old,), (new,) = given, created
     flat = (
         traverse_util.flatten_dict(unfreeze(a)) | traverse_util.flatten_dict(b) for a, b in zip(old, new, strict=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+from flax.linen.module import InterceptorContext
 
 from .._trees.frozen_layers import is_frozen_layer
 
@@ -26,7 +27,9 @@ def frozen_statistics() -> contextlib.AbstractContextManager[None]:
     return nn.intercept_methods(_intercept)
 
 
-def _intercept(call: Callable[..., Any], args: Any, kwargs: dict[str, Any], context: Any) -> Any:
+def _intercept(
+    call: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], context: InterceptorContext
+) -> object:
     layer = context.module
     if not (isinstance(layer, nn.BatchNorm) and context.method_name == "__call__" and _is_frozen(layer)):
         return call(*args, **kwargs)

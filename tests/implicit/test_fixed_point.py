@@ -222,6 +222,25 @@ def test_one_failure_in_a_batch_raises_under_jit(transform):
             jax.block_until_ready(solve(jnp.array([0.5, a])))
 
 
+def test_a_backend_that_swallows_the_error_gives_nan(monkeypatch):
+    errors, pure_callback = [], jax.pure_callback
+
+    def swallowing(callback, result_type, *args, **options):
+        def swallow(one, *details):
+            try:
+                return callback(one, *details)
+            except RuntimeError as error:
+                errors.append(str(error))
+                return np.ones_like(one)
+
+        return pure_callback(swallow, result_type, *args, **options)
+
+    monkeypatch.setattr(jax, "pure_callback", swallowing)
+    solve = jax.jit(jax.vmap(jax.value_and_grad(lambda a: geometric(a, max_steps=20))))
+    close(solve(np.array([0.2, 0.99])), [[1.25, np.nan], [1.25**2, np.nan]])
+    assert "fixed_point did not converge" in errors[0]
+
+
 def test_a_gradient_that_does_not_need_the_solution_still_raises():
     gradient = jax.jit(jax.grad(lambda b: hp.fixed_point(lambda z: z / 2 + b, 1e30, max_steps=50)))
     with raises("\nRuntimeError: fixed_point did not converge"):

@@ -7,7 +7,7 @@ WORKERS ?= auto
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-long test-torch test-install lint bench gpt2 clean
+.PHONY: demo test test-flags test-long test-torch test-install lint bench gpt2 clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.fine_tune
@@ -15,8 +15,14 @@ demo: $(VENV)/has-examples
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile
 
+# JAX's upgrade flags change primitives and call stacks, and will be its default one day.
+test-flags: $(VENV)/has-dev
+	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile \
+		tests/rules/test_gradients.py tests/rules/test_hooks.py tests/implicit
+
 test-long: $(VENV)/has-dev
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS) -m hypothesis --hypothesis-show-statistics
+	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS) tests/jax_layer/test_operands.py
 
 test-torch: $(VENV)/has-dev $(VENV)/has-torch
 	$(BIN)/python -m pytest -q tests/against_torch.py

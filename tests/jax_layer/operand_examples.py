@@ -109,7 +109,7 @@ BY_FUNCTION = {
         "switch": (1, [jnp.sin, jnp.cos], A),
         "tile": (A, (1, 1)),
         "transpose": (A, (0, 1)),
-        "with_sharding_constraint": (A, jax.sharding.SingleDeviceSharding(jax.devices()[0])),
+        "with_sharding_constraint": (A, jnp.zeros(()).sharding),
     },
     "lax.linalg": {
         **_each("cholesky_update householder_product", A, V),
@@ -160,8 +160,9 @@ LEFT_OUT = set(
     """
     DotDimensionNumbers after_all axis_index axis_size bitwise_and bitwise_not bitwise_or bitwise_xor broadcast_shapes
     broadcasted_iota clz composite conv_dimension_numbers conv_general_permutations conv_general_shape_tuple
-    conv_shape_tuple conv_transpose_shape_tuple create_token custom_linear_solve custom_root dce_sink dtype empty dot_general_ext
-    fori_loop iota mulhi nd_loop padtype_to_pads pbroadcast pcast platform_dependent population_count psum_scatter_start
+    conv_shape_tuple conv_transpose_shape_tuple create_token custom_linear_solve custom_root dce_sink dtype empty
+    dot_general_ext fori_loop iota mulhi nd_loop padtype_to_pads
+    pbroadcast pcast platform_dependent population_count psum_scatter_start
     ragged_all_to_all reduce_and reduce_or reduce_window_shape_tuple reduce_xor rng_bit_generator rng_uniform
     shape_as_value shift_left shift_right_arithmetic shift_right_logical while_loop lu_pivots_to_permutation
     get_scaled_dot_general_config one_hot scaled_matmul dft hadamard helmert hilbert invhilbert invpascal pascal

@@ -6,40 +6,54 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import hijax_params as hp
 
 PACKAGE = Path(hp.__file__).parent
-SOURCES = sorted(PACKAGE.rglob("*.py"))
+SOURCES = {source.relative_to(PACKAGE).as_posix(): source.read_text("utf-8") for source in PACKAGE.rglob("*.py")}
 
-# A module may import from its own layer and from those before it. Modules not named here are in `FEATURES`.
+# A module may import from its own layer and from those before it.
 LAYERS = [
-    {"_compat", "_dtypes", "_extras", "_paths"},
-    {"_builtin", "_hold", "_masks", "_rules", "_sharding", "_slicing", "constraints", "hooks"},
-    {"_arraylike", "_hiprim", "_hitype", "_hooked", "_options", "_param", "_repr", "_storage"},
-    {"_frameworks", "_ravel", "_sharing", "_sites", "_summary", "_tree"},
-    FEATURES := set(),
-    {"__init__", "haiku", "linen", "nnx", "testing"},
+    {"_jax", "_extras"},
+    {"_rules", "constraints", "hooks"},
+    {"_storage"},
+    {"_param"},
+    {"_trees"},
+    {"_implicit", "_optimizer", "derived", "pruning"},
+    {"_checkpoint", "_specialize"},
+    {"__init__", "_pickles", "haiku", "linen", "nnx", "testing"},
 ]
-
-
-def layer(name):
-    return next((i for i, names in enumerate(LAYERS) if name in names), LAYERS.index(FEATURES))
+LAYER_OF = {name: i for i, names in enumerate(LAYERS) for name in names}
 
 
 def test_imports_point_one_way():
     backwards = []
-    for source in SOURCES:
-        parts = source.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(source.read_text("utf-8"))):
+    for path, text in SOURCES.items():
+        parts = path.removesuffix(".py").split("/")
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-                backwards += [(parts, name) for name in names if layer(name) > layer(parts[0])]
+                backwards += [(path, name) for name in names if LAYER_OF[name] > LAYER_OF[parts[0]]]
     assert backwards == []
 
 
-def test_one_file_knows_jax_internals_and_versions():
-    private = re.compile(r"jax\._src|jax(lib)?\.(__version|version)|primitive\.name (==|in)|\)\.mat\b")
-    assert [source.name for source in SOURCES if private.search(source.read_text("utf-8"))] == ["_compat.py"]
+def test_the_top_level_shows_the_layers():
+    assert len([path for path in SOURCES if "/" not in path]) <= 8
+
+
+@pytest.mark.parametrize(
+    ("pattern", "homes"),
+    [
+        (r"jax\._src|jax(lib)?\.(__version|version)|\)\.mat\b", ("_jax/",)),
+        (r"_getframe|currentframe|inspect\.stack|\.f_back", ("_jax/callers.py",)),
+        (r"\b(param|leaf|p|grad|like)\._(leaves|rules|storage|stored|source)\b", ("_param/",)),
+        (r"primitive\.name (==|in)|debug_info", ()),
+    ],
+    ids=["JAX's private names", "the call stack", "a Param's private members", "recognition by name"],
+)
+def test_what_is_fragile_has_one_home(pattern, homes):
+    assert [path for path, text in SOURCES.items() if re.search(pattern, text) and not path.startswith(homes)] == []
 
 
 def test_importing_the_library_imports_no_framework():

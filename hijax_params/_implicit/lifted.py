@@ -23,7 +23,7 @@ from .._jax.closure import Closure
 from .._jax.steps import Slot, Step
 from .._jax.types import Booleans
 from .._rules.hold import EVERYTHING, hold, hold_p, recording_reads, trainable_under
-from .._rules.hooked import Hooked, hook_p
+from .._rules.hooked import hook_p
 from .._rules.rules import NOTHING, Rules
 from .._storage import hitype
 
@@ -145,14 +145,14 @@ def _holds_everything(equation: JaxprEqn | None) -> bool:
 
 
 def _is_hook(equation: JaxprEqn | None) -> bool:
-    return equation is not None and equations.operation(equation) in (Hooked, hook_p)
+    return equation is not None and equation.primitive is hook_p
 
 
 def _passed_through(step: Step) -> Slot | None:
     """The input of `step` that has the same numbers as its output, if it is a step that reading a Param takes."""
     if step.equation is None or equations.only_retypes(step.equation):
         return step.inputs[0]
-    is_ours = equations.operation(step.equation) in (hold_p, hook_p, Hooked, hitype.Box, hitype.Unbox)
+    is_ours = equations.operation(step.equation) in (hold_p, hook_p, hitype.Box, hitype.Unbox)
     return step.inputs[0] if is_ours else None
 
 

@@ -1,6 +1,6 @@
 """The derivative rules that all our hijax primitives share.
 
-Each of them has one operand and is an identity on its numbers, so its derivative needs no residuals.
+Each has one operand and is an identity on its numbers. Its derivative needs no residuals, and is its own transpose.
 """
 
 from __future__ import annotations
@@ -17,24 +17,15 @@ from jax.experimental.hijax import Zero
 HiPrim: Any = getattr(hijax, "HiPrim", None) or getattr(hijax, "VJPHiPrimitive")  # noqa: B009
 HiType: Any = hijax.HiType  # its annotations allow no tangent that is an ordinary array
 
-# In jax 0.10 one hijax primitive in a jitted function makes each call miss the fast dispatch path.
-DISPATCHES_FAST = hasattr(hijax, "HiPrim")
-
 PRIVATE_ARRAY_METHODS = ("_split",)  # `jacrev` calls these on the leaves of a gradient
 
 
 class Passthrough(HiPrim):
-    """Subclasses give `expand`, `batch` and the two directions of their derivative."""
+    """Subclasses give `expand`, `batch`, and their derivative as `push`."""
 
     def __init__(self, operand_type: AbstractValue, result_type: AbstractValue, **params: Hashable) -> None:
         self.in_avals, self.out_aval, self.params = (operand_type,), result_type, params
         super().__init__()
-
-    def push(self, tangent: jax.Array) -> jax.Array:
-        raise NotImplementedError
-
-    def pull(self, cotangent: jax.Array) -> jax.Array:
-        raise NotImplementedError
 
     def jvp(self, primals: tuple[jax.Array], tangents: tuple[jax.Array | Zero]) -> tuple[jax.Array, jax.Array | Zero]:
         return self(*primals), self.linearized(None, *tangents)
@@ -52,7 +43,7 @@ class Passthrough(HiPrim):
 
     def transpose(self, cotangent: jax.Array | Zero, accumulator: object) -> None:
         if not isinstance(cotangent, Zero) and isinstance(accumulator, ad.GradAccum):
-            accumulator.accum(self.pull(cotangent))
+            accumulator.accum(self.push(cotangent))
 
     # jax 0.10 leaves the types out of equality, and its caches would mix up operands of different shapes.
     def __eq__(self, other: object) -> bool:

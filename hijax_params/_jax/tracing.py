@@ -20,10 +20,6 @@ def is_differentiated(x: object) -> bool:
     return isinstance(x, ad.JVPTracer | ad.LinearizeTracer)
 
 
-def is_forward_mode(x: object) -> bool:
-    return isinstance(x, ad.JVPTracer)
-
-
 def is_gradient_input(x: object) -> bool:
     """Whether `x` is an argument of a reverse-mode derivative, not something computed from one."""
     tangent = x.tangent if isinstance(x, ad.LinearizeTracer) else None

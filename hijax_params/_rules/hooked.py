@@ -13,7 +13,6 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .._jax.hiprim import DISPATCHES_FAST, Passthrough
 from .._jax.tracing import Tracer
 from .._jax.types import Booleans
 from .hold import hold
@@ -23,11 +22,7 @@ Hook = Callable[[jax.Array], jax.Array]
 
 def hooked(x: jax.Array, hook: Hook | None) -> jax.Array:
     """Return `x`, with `hook` applied to its cotangent."""
-    if hook is None or not isinstance(x, Tracer):
-        return x
-    if DISPATCHES_FAST:
-        return Hooked(jax.typeof(x), hook)(x)
-    return hook_p.bind(x, hook=hook)
+    return hook_p.bind(x, hook=hook) if hook is not None and isinstance(x, Tracer) else x
 
 
 def hooked_read(x: jax.Array, hook: Hook | None, trainable: Booleans | None) -> jax.Array:
@@ -58,33 +53,14 @@ class _Mapped:
         return jax.vmap(lambda member: _run(self.hook, member), self.axis, self.axis)(cotangent)
 
 
-def _batch(args: tuple[jax.Array], axes: tuple[int | None], *, hook: Hook) -> tuple[jax.Array, int | None]:
+def _batch(args: tuple[jax.Array], axes: tuple[int], *, hook: Hook) -> tuple[jax.Array, int]:
     (x,), (axis,) = args, axes
-    return hooked(x, hook if axis is None else _Mapped(hook, axis)), axis
+    return hooked(x, _Mapped(hook, axis)), axis
 
 
-class Hooked(Passthrough):
-    def __init__(self, array_type: jax.core.ShapedArray, hook: Hook) -> None:
-        super().__init__(array_type, array_type, hook=hook)
-
-    def expand(self, x: jax.Array) -> jax.Array:
-        # Not plain `x`: JAX expands hijax early in places (Refs under scan), and may differentiate afterwards.
-        return hook_p.bind(x, hook=self.hook)
-
-    def push(self, tangent: jax.Array) -> jax.Array:
-        return hooked(tangent, self.hook)
-
-    def pull(self, cotangent: jax.Array) -> jax.Array:
-        return _run(self.hook, cotangent)
-
-    def batch(self, axis_data: object, args: tuple[jax.Array], axes: tuple[int | None]) -> tuple[jax.Array, int | None]:
-        return _batch(args, axes, hook=self.hook)
-
-
-# The ordinary primitive beneath the hijax one.
 hook_p = Primitive("hook")
 hook_p.def_impl(lambda x, *, hook: x)
 hook_p.def_abstract_eval(lambda x, *, hook: x)
 mlir.register_lowering(hook_p, lambda context, x, *, hook: [x])
 ad.deflinear2(hook_p, lambda cotangent, x, *, hook: [_run(hook, cotangent)])
-batching.fancy_primitive_batchers[hook_p] = lambda axis_data, args, axes, *, hook: _batch(args, axes, hook=hook)
+batching.primitive_batchers[hook_p] = _batch

@@ -163,9 +163,6 @@ class _Conversion(Passthrough):
     def push(self, tangent: jax.Array) -> jax.Array:
         return Select(tangent, self.trainable)(tangent)
 
-    def pull(self, cotangent: jax.Array) -> jax.Array:
-        return self.push(cotangent)
-
     def batch(self, axis_data: object, args: tuple[jax.Array], axes: tuple[int | None]) -> tuple[jax.Array, int | None]:
         (x,), (axis,) = args, axes
         trainable = self.trainable

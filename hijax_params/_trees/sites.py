@@ -23,7 +23,6 @@ from . import frameworks, walk
 from . import paths as _paths
 from .frameworks import box_for, is_site
 
-Tree = Any
 Where = None | str | Sequence[str] | Callable[[str, Any], bool]
 _Build = Callable[[Iterator[object], dict[int, object]], Any]  # from the sites' nodes and the modules so far
 

@@ -21,7 +21,8 @@ from flax.typing import MISSING, Missing
 from jax.typing import DTypeLike
 
 from .. import _param as core
-from .._jax.arraylike import METHODS, PROPERTIES, accept_as_operand, method
+from .._jax.arraylike import METHODS, PROPERTIES, method
+from .._jax.operands import accept_as_operand
 from .._jax.tracing import Tracer
 from .._param.options import OPTIONS, Value
 from .._rules.rules import Rules

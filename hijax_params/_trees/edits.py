@@ -64,7 +64,8 @@ def unwrap(tree: T) -> T:
     [0. 1.]
     """
     sites = Sites(tree)
-    return sites.map(lambda site: site.leaf.value, [site for site in sites.all if isinstance(site.leaf, Param)])
+    params = [site for site in sites.all if isinstance(site.leaf, Param)]
+    return sites.map(lambda site: site.leaf.value, params, as_view=True)
 
 
 def partition(tree: T) -> tuple[T, T]:

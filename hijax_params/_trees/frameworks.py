@@ -34,6 +34,18 @@ class BoxHandler(abc.ABC):
     def is_param(self, node: object) -> bool:
         """Whether `node` has the members of a Param itself."""
 
+    def view(self, node: Any) -> object:
+        """As `copy`, for the result of `hp.unwrap`, through which the model's state may go on changing."""
+        return self.copy(node)
+
+    def candidate(self, node: Any) -> object | None:
+        """The array in a box that holds no parameter, if the framework's own filter can make it one."""
+        return None
+
+    def select(self, tree: object, where: object) -> set[str] | None:
+        """The paths of what the framework selects with `where`. None if that is not one of its filters."""
+        return None
+
 
 BOXES: dict[type, BoxHandler] = {}
 WRAPPERS: set[type] = set()
@@ -51,6 +63,11 @@ def load_backends() -> None:
 
 def box_for(node: object) -> BoxHandler | None:
     return next((BOXES[base] for base in type(node).__mro__ if base in BOXES), None)
+
+
+def select(tree: object, where: object) -> set[str] | None:
+    """The paths that a framework's own filter selects, or None if `where` is no such filter."""
+    return next((paths for box in BOXES.values() if (paths := box.select(tree, where)) is not None), None)
 
 
 def is_site(node: object) -> bool:

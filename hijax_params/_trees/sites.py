@@ -92,11 +92,19 @@ class Site:
         box = box_for(self.node)
         return leaf if box is None else box.close(self.node, leaf)
 
-    def copy(self) -> object:
+    def as_candidate(self) -> Site | None:
+        """This site as a parameter, if it is one or a framework's filter can make it one."""
+        if self.is_parameter:
+            return self
+        box = box_for(self.node)
+        leaf = None if box is None else box.candidate(self.node)
+        return None if leaf is None else dataclasses.replace(self, leaf=leaf)
+
+    def copy(self, *, as_view: bool = False) -> object:
         """The node, to go into a new tree unchanged. A ref Param stays the object that it is."""
         if not self.is_parameter:
             box = box_for(self.node)
-            return self.node if box is None else box.copy(self.node)
+            return self.node if box is None else (box.view if as_view else box.copy)(self.node)
         is_value = isinstance(self.leaf, Param) and not refs_of(self.leaf)
         return self.close(self.leaf.copy() if is_value else self.leaf)
 
@@ -147,6 +155,12 @@ class Sites(Generic[T]):
         if where is None:
             return self.parameters
         paths = [site.path for site in self.parameters]
+        if (filtered := frameworks.select(self._tree, where)) is not None:
+            below = tuple(f"{path}/" if path else "" for path in filtered)  # the parts of a derived parameter
+            offered = (site.as_candidate() for site in self.all if f"{site.path}/".startswith(below))
+            if not (chosen := [site for site in offered if site is not None]):
+                raise ValueError(f"the filter {where!r} selects no parameter. {_paths.nearest('', paths)}")
+            return chosen
         if callable(where):
             chosen = [site for site in self.parameters if where(site.path, site.leaf)]
             if not chosen:
@@ -166,7 +180,7 @@ class Sites(Generic[T]):
             matched |= found
         return [site for site in self.parameters if site.path in matched]
 
-    def map(self, function: Callable[[Site], object], sites: Iterable[Site]) -> T:
+    def map(self, function: Callable[[Site], object], sites: Iterable[Site], *, as_view: bool = False) -> T:
         """A new tree with `function(site)` as the leaf of each of `sites`.
 
         An object that stands in two places is mapped once and stays shared. Other Params and boxes are copied,
@@ -178,7 +192,7 @@ class Sites(Generic[T]):
                 new[site.identity] = site.close(function(site))
         for site in self.all:
             if site.identity not in new:
-                new[site.identity] = site.copy()
+                new[site.identity] = site.copy(as_view=as_view)
         return self.unflatten([new[site.identity] for site in self.all])
 
 

@@ -23,6 +23,12 @@ class Unravel(Generic[T]):
 
     def __init__(self, tree: T) -> None:
         self._sites = Sites(tree)
+        if not self._sites.parameters and (other := next(filter(Site.as_candidate, self._sites.all), None)):
+            kind = type(other.node).__name__
+            raise ValueError(
+                f"the tree has no parameters, as the {kind} at {other.path!r} is not an nnx.Param. "
+                f"To make it one for hp.ravel, pass hp.wrap(tree, {kind})."
+            )
         self._params: dict[Site, Param] = {}
         self._positions: dict[Site, np.ndarray] = {}
         for site in self._sites.distinct():

@@ -22,7 +22,7 @@ _stock_flatten = graphlib.SplitContext.flatten
 
 
 def _has_rules(node: object) -> bool:
-    return isinstance(node, Param) or (isinstance(node, nnx.Param) and isinstance(node._raw_value, core.Param))
+    return isinstance(node, Param) or (isinstance(node, nnx.Param) and isinstance(node.get_raw_value(), core.Param))
 
 
 @functools.wraps(_stock_update)

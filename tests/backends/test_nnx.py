@@ -395,3 +395,9 @@ def test_the_backend_leaves_stock_variables_as_they_are():
     nnx.update(model, nnx.state(Holder(w=nnx.Param(jnp.zeros(2), note="new"), extra=nnx.Cache(2.0))))
     assert (type(model.w), model.w.note, model.extra.get_value()) == (nnx.Param, "new", 2.0)
     assert isinstance(nnx.as_pure(nnx.state(masked()))["w"], jax.Array)
+
+
+def test_update_still_serves_stock_hijax_variables():
+    model = Holder(w=nnx.Param(jnp.ones(2), hijax=True))
+    nnx.update(model, {"w": jnp.zeros(2)})
+    equal(model.w[...], [0, 0])

@@ -4,6 +4,7 @@ import json
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 import hijax_params as hp
 
@@ -47,3 +48,24 @@ def edit_manifest(path, edit):
     edit(manifest)
     header["__metadata__"]["hijax_params"] = json.dumps(manifest)
     path.write_bytes(joined(header, body))
+
+
+def write_shards(folder, *shards):
+    """A sharded checkpoint, as transformers lays one out. Returns the path of its index."""
+    homes = {}
+    for i, tensors in enumerate(shards):
+        name = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
+        safetensors.numpy.save_file(tensors, folder / name)
+        homes |= dict.fromkeys(tensors, name)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": homes}, indent=2))
+    return index
+
+
+def read_all(folder):
+    """The tensors in a folder, found as transformers finds them and read by the safetensors library."""
+    if (folder / "model.safetensors").is_file():
+        return safetensors.numpy.load_file(folder / "model.safetensors")
+    homes = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    shards = {home: safetensors.numpy.load_file(folder / home) for home in set(homes.values())}
+    return {name: shards[home][name] for name, home in homes.items()}

@@ -15,12 +15,20 @@ from typing import Any, BinaryIO, TypeGuard
 
 import numpy as np
 
+from .._jax.types import Shape
 from .._trees import paths as _paths
-from .tensors import DTYPES, Tensor, new_bytes, to_host
+from .tensors import DTYPES, Tensor, new_array, to_host
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library too
 MAX_RANK = 32
 METADATA = "__metadata__"
+# transformers 4 and accelerate refuse a file without a format that they know. Any other makes them convert the tensors.
+FORMAT = {"format": "pt"}
+PICKLE = (
+    "a pickle, as torch.save writes them, and reading one can run any code. Use the model's safetensors files, or "
+    "convert it with safetensors.torch.save_file(torch.load(file, weights_only=True), 'model.safetensors')."
+)
+_F4 = "float4_e2m1fn"  # two entries in a byte, the first in its low bits
 
 # fmt: off
 _CODES = {
@@ -28,27 +36,44 @@ _CODES = {
     "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
     "float8_e4m3fn": "F8_E4M3", "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2": "F8_E5M2",
     "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0",
-    "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64", "complex64": "C64",
+    "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64", "complex64": "C64", _F4: "F4",
 }
 # fmt: on
 _DTYPE_OF = {code: dtype for dtype, code in _CODES.items()}
 
 
-def stored_as(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+def stored_as(dtype: str, shape: Shape) -> tuple[str, Shape]:
     """A dtype that safetensors has, and a shape, for the same bytes."""
     if dtype == "complex128":
         return "float64", (*shape, 2)
-    return dtype if dtype in _CODES else "uint8", shape
+    return dtype if dtype in _CODES and (dtype != _F4 or is_packed(dtype, shape)) else "uint8", shape
+
+
+def is_packed(dtype: str, shape: Shape) -> bool:
+    return dtype == _F4 and bool(shape) and shape[-1] % 2 == 0
+
+
+def reinterpreted(stored: Tensor, dtype: str, shape: Shape) -> Tensor | None:
+    """The inverse of `stored_as`. None if `stored` cannot be a tensor of this dtype and shape."""
+    if (stored.dtype, stored.shape) == (dtype, shape):
+        return stored
+    if (stored.dtype, stored.shape) != (("uint8", shape) if dtype == _F4 else stored_as(dtype, shape)):
+        return None
+    return Tensor(dtype, shape, lambda: stored.fetch().reshape(-1).view(DTYPES[dtype]).reshape(shape))
+
+
+def stored_bytes(dtype: str, shape: Shape) -> int:
+    return math.prod(shape) // 2 if is_packed(dtype, shape) else math.prod(shape) * DTYPES[dtype].itemsize
 
 
 def write(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     # The widest dtypes go first, which aligns every tensor for readers that map the file into memory.
     names = sorted(tensors, key=lambda name: -DTYPES[tensors[name].dtype].itemsize)
-    header: dict[str, Any] = {METADATA: metadata}
+    header: dict[str, Any] = {METADATA: FORMAT | dict(metadata)}
     end = 0
     for name in names:
         dtype, shape = stored_as(tensors[name].dtype, tensors[name].shape)
-        start, end = end, end + tensors[name].nbytes
+        start, end = end, end + stored_bytes(dtype, shape)
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -60,20 +85,34 @@ def write(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, 
     file.write(len(encoded).to_bytes(8, "little") + encoded)
     for name in names:
         with _paths.at(name):
-            file.write(to_host(tensors[name].fetch()).reshape(-1).view(np.uint8).data)
+            file.write(_to_bytes(to_host(tensors[name].fetch())).data)
+
+
+def _to_bytes(array: np.ndarray) -> np.ndarray:
+    data = array.reshape(-1).view(np.uint8)
+    return data[::2] & 15 | data[1::2] << 4 if is_packed(array.dtype.name, array.shape) else data
+
+
+def refuse_other_formats(start: bytes) -> None:
+    """Name what is often found in the place of a checkpoint."""
+    if start.startswith(b"version https://"):
+        raise ValueError("it is a Git LFS pointer, and not the file that it points to. Run `git lfs pull`.")
+    if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")) or b"/data.pkl" in start[:200]:
+        raise ValueError(f"it is not a safetensors file but {PICKLE}")
 
 
 def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Check the header against the file's size. The tensors can be fetched for as long as the file is open."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    prefix = file.read(9)
+    prefix = file.read(200)
     length = int.from_bytes(prefix[:8], "little")
     if len(prefix) < 9:
         raise ValueError(f"it has only {size} bytes, so it is truncated or not a safetensors file.")
-    if prefix[8:] != b"{":
+    if prefix[8:9] != b"{":
+        refuse_other_formats(prefix)
         raise ValueError(
-            f"it is not a safetensors file: it begins with {prefix!r}. Read it with the tool that wrote it."
+            f"it is not a safetensors file: it begins with {prefix[:9]!r}. Read it with the tool that wrote it."
         )
     if length > MAX_HEADER_BYTES:
         raise ValueError(f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}.")
@@ -90,8 +129,9 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
     for name, entry in header.items():
         dtype, shape, (start, end) = _checked_entry(name, entry)
         tensors[name] = Tensor(dtype, shape, functools.partial(_fetch, file, 8 + length + start, dtype, shape))
-        if end - start != tensors[name].nbytes:
-            raise damaged(f"{name!r} has {end - start} bytes, but its dtype and shape need {tensors[name].nbytes}")
+        needed = math.prod(shape) / 2 if dtype == _F4 else tensors[name].nbytes if dtype in DTYPES else abs(end - start)
+        if end - start != needed:
+            raise damaged(f"{name!r} has {end - start} bytes, but its dtype and shape need {needed}")
         spans.append((start, end, name))
     position = 0
     for start, end, name in sorted(spans):
@@ -105,24 +145,36 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, metadata
 
 
-def _checked_entry(name: str, entry: object) -> tuple[str, tuple[int, ...], list[int]]:
+def _checked_entry(name: str, entry: object) -> tuple[str, Shape, list[int]]:
     fields = entry if isinstance(entry, dict) else {}
     code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
     if not (isinstance(code, str) and is_shape(shape) and _are_counts(offsets) and len(offsets) == 2):
         raise damaged(f"{name!r} lacks a valid dtype, shape or data_offsets")
-    if code not in _DTYPE_OF:
-        raise ValueError(f"{name!r} has the dtype {code[:40]!r}, which is not one of {', '.join(_DTYPE_OF)}.")
-    return _DTYPE_OF[code], tuple(fields["shape"]), fields["data_offsets"]
+    # A tensor that JAX has no dtype for is no obstacle until it is wanted.
+    return _DTYPE_OF.get(code, repr(code[:40])), tuple(fields["shape"]), fields["data_offsets"]
 
 
-def _fetch(file: BinaryIO, offset: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    data = new_bytes(math.prod(shape) * DTYPES[dtype].itemsize)
+def readable(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype.startswith(("'", '"')):
+        raise ValueError(
+            f"{name!r} has the dtype {tensor.dtype}, which is not one of {', '.join(_DTYPE_OF)}. "
+            "hp.load_weights can skip it, with rename=."
+        )
+    return tensor
+
+
+def _fetch(file: BinaryIO, offset: int, dtype: str, shape: Shape) -> np.ndarray:
+    array = new_array(shape, DTYPES[dtype])
+    whole = array.reshape(-1).view(np.uint8)
+    data = np.empty(whole.size // 2, np.uint8) if dtype == _F4 else whole
     file.seek(offset)
     if file.readinto(data) != data.size:  # type: ignore[attr-defined]
         raise ValueError("the file was truncated while it was being read.")
     if dtype == "bool" and data.max(initial=0) > 1:
         raise damaged("a boolean is neither 0 nor 1")
-    return data.view(DTYPES[dtype]).reshape(shape)
+    if dtype == _F4:
+        whole[::2], whole[1::2] = data & 15, data >> 4
+    return array
 
 
 def _are_counts(numbers: object) -> TypeGuard[list[int]]:
@@ -142,7 +194,7 @@ def parse_json(data: bytes | str, what: str) -> dict[str, Any]:
         return fields
 
     try:
-        parsed = json.loads(data if isinstance(data, str) else data.decode(), object_pairs_hook=unique)
+        parsed = json.loads(data, object_pairs_hook=unique)
     except RecursionError:
         raise damaged(f"its {what} is nested too deeply") from None
     except ValueError as error:

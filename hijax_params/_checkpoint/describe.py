@@ -120,6 +120,7 @@ class _Describer:
             return self._param(leaf, path)
         if type(leaf) is str or (type(leaf) is int and not -(2**63) <= leaf < 2**63):
             return {"kind": "literal", "value": leaf}
+        kinds.refuse_hidden_weights(leaf)
         if (text := kinds.external_text(leaf)) is not None:
             return {"kind": "external", "text": text}
         if isinstance(leaf, kinds.ARRAYS + kinds.NUMBERS) or tracing.is_ref(leaf):
@@ -130,7 +131,7 @@ class _Describer:
         )
 
     def _array(self, leaf: Any, path: str) -> Node:
-        _require_numbers(leaf)
+        require_numbers(leaf)
         node: Node = {"kind": "array", "form": "jax"}
         if isinstance(leaf, np.ma.MaskedArray):
             raise TypeError("a NumPy masked array would lose its mask. Save its `.data` and its `.mask`.")
@@ -157,13 +158,13 @@ class _Describer:
         return node
 
     def _param(self, param: Param, path: str) -> Node:
-        map_leaves(_require_numbers, param)
+        map_leaves(require_numbers, param)
         if not jax.dtypes.issubdtype(getattr(like(param), "dtype", object), np.inexact):
             raise TypeError("the Param holds no floating-point array any more. Save its leaves, or leave it out.")
         node: Node = {"kind": "param"}
-        self._tensor(node, "tensor", path, param, lambda: _numbers(param, param.constraint))
+        self._tensor(node, "tensor", path, param, lambda: numbers_of(param, param.constraint))
         if param.constraint is not None:
-            self._tensor(node, "raw", path, param, lambda: _numbers(param, None))
+            self._tensor(node, "raw", path, param, lambda: numbers_of(param, None))
         self._encode(node, rules_of(param), param.shape, path)
         node["frozen"] = param.frozen  # that of a ref Param is data, like its mask
         if "mask" not in node and (param.dynamic_mask or param.mask is not None):
@@ -173,7 +174,7 @@ class _Describer:
         return node
 
 
-def _numbers(param: Param, constraint: Constraint | None) -> jax.Array:
+def numbers_of(param: Param, constraint: Constraint | None) -> jax.Array:
     needs_work = constraint is not None or storage_for(rules_of(param)).packs_trainable
     return _computed(param, constraint) if needs_work else param.raw
 
@@ -191,7 +192,7 @@ def _mask(param: Param) -> jax.Array:
     return jnp.broadcast_to(jnp.asarray(param.mask), param.shape)
 
 
-def _require_numbers(leaf: T) -> T:
+def require_numbers(leaf: T) -> T:
     if isinstance(leaf, tracing.Tracer):
         raise TypeError("the value is traced. Save outside jit, grad and other transforms.")
     if isinstance(leaf, jax.ShapeDtypeStruct):

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Iterator
 from typing import Any
 
 from . import container, manifest
-from .atomic import replacing
+from .atomic import replace
 from .describe import describe
 from .foreign import restore_foreign
 from .restore import restore
-from .tensors import DTYPES, Tensor
+from .sources import PathLike, checked_path, loading, opened
 
 
-def save(path: str | os.PathLike[str], tree: object) -> None:
+def save(path: PathLike, tree: object) -> None:
     """Write `tree`, with the rules of its Params, to one safetensors file.
 
     The file is replaced atomically: if the process dies or the disk fills, the earlier one stays whole. Other tools
@@ -26,13 +23,12 @@ def save(path: str | os.PathLike[str], tree: object) -> None:
     >>> hp.load("model.safetensors")
     {'w': Param([1., 1.], dtype=float32, frozen=True), 'step': 3}
     """
-    path = _checked_path(path, "save(path, tree)")
+    path = checked_path(path, "save(path, tree)")
     node, tensors = describe(tree)
-    with replacing(path) as file:
-        container.write(file, tensors, {manifest.KEY: manifest.encode(node, tensors)})
+    replace(path, lambda file: container.write(file, tensors, {manifest.KEY: manifest.encode(node, tensors)}))
 
 
-def load(path: str | os.PathLike[str], like: object = None) -> Any:
+def load(path: PathLike, like: object = None) -> Any:
     """Read a tree from a safetensors file. No code from the file runs, and no dtype is changed.
 
     Dicts, lists and tuples need no template. For anything else pass `like`, which may be abstract. It gives the
@@ -45,31 +41,8 @@ def load(path: str | os.PathLike[str], like: object = None) -> Any:
     >>> hp.load("model.safetensors", like={"w": jnp.zeros(2)})
     {'w': Param([1., 1.], dtype=float32, mask=1/2)}
     """
-    path = _checked_path(path, "load(path, like)")
-    with open(path, "rb") as file, loading(repr(path)):
-        found, metadata = container.read(file)
-        if manifest.KEY not in metadata:
-            return restore_foreign(found, like)
-
-        def adopt(name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
-            stored = found.get(name)
-            if stored is None or (stored.dtype, stored.shape) != container.stored_as(dtype, shape):
-                raise manifest.unlike_manifest(name, dtype, shape, stored)
-            return Tensor(dtype, shape, lambda: stored.fetch().reshape(-1).view(DTYPES[dtype]).reshape(shape))
-
-        return restore(*manifest.decode(metadata[manifest.KEY], found, adopt), like)
-
-
-def _checked_path(path: str | os.PathLike[str], call: str) -> str:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"the path is a {type(path).__name__}. The file's name comes first: hp.{call}.")
-    return os.fsdecode(path)
-
-
-@contextlib.contextmanager
-def loading(what: str) -> Iterator[None]:
-    """Make each fault of a checkpoint a ValueError that says which checkpoint it is."""
-    try:
-        yield
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"cannot load {what}: {error}") from error
+    path = checked_path(path, "load(path, like)")
+    with loading(repr(path)), opened(path) as source:
+        if source.manifest is None:
+            return restore_foreign({name: container.readable(name, x) for name, x in source.tensors.items()}, like)
+        return restore(source.manifest["tree"], source.tensors, like)

@@ -16,7 +16,6 @@ import numpy as np
 
 from .._jax.types import Shape
 from .._param import Edits, Param, from_leaves, from_raw, refs_of, rules_of
-from .._param import like as stand_in
 from .._param.options import OPTIONS, to_raw
 from .._rules import builtin, encoding
 from .._rules.masks import StaticMask, as_booleans
@@ -136,7 +135,7 @@ class LeafPlanner:
                     )
         static = rules_of(like).mask if node.get("foreign") else None
         mask_for = tuple(node.get("mask_for", tensor.shape if static is None else static.value_shape))
-        sharding = sharding_of(stand_in(like) if isinstance(like, Param) else like)
+        sharding = sharding_of(like)
 
         def build() -> Param:
             numbers = tensor.fetch()

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._jax.types import Shaped
+import numpy as np
+
+from .._jax.types import Shape
 from .._trees.paths import join
 from .._trees.walk import Keys
-from .container import damaged, is_shape, parse_json
+from .container import damaged, is_packed, is_shape, parse_json, reinterpreted
 from .tensors import DTYPES, Tensor, text
 
-VERSION = 1
+VERSION = 2
 KEY = "hijax_params"  # of the manifest, in a file's metadata
 MAX_DEPTH = 100
 
@@ -30,13 +32,12 @@ OPTIMIZER_PARTS = ("inner", "clocks", "was_trainable")
 
 def encode(tree: Node, tensors: Mapping[str, Tensor]) -> str:
     table = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()}
-    return json.dumps({"version": VERSION, "tensors": table, "tree": tree}, separators=(",", ":"), allow_nan=False)
+    version = 2 if any(is_packed(tensor.dtype, tensor.shape) for tensor in tensors.values()) else 1
+    return json.dumps({"version": version, "tensors": table, "tree": tree}, separators=(",", ":"), allow_nan=False)
 
 
-def decode(
-    data: str | bytes, found: Mapping[str, object], adopt: Callable[[str, str, tuple[int, ...]], Tensor]
-) -> tuple[Node, dict[str, Tensor]]:
-    """The tree and its tensors. `adopt(name, dtype, shape)` makes each from those that were `found`."""
+def decode(data: str | bytes, found: Mapping[str, Tensor]) -> tuple[Node, dict[str, Tensor]]:
+    """The checked manifest, and the tensors that were `found` in the dtypes that it gives them."""
     manifest = parse_json(data, "manifest")
     version = manifest.get("version")
     if _is_count(version) and manifest["version"] > VERSION:
@@ -47,16 +48,28 @@ def decode(
     tensors = {}
     for name, entry in manifest["tensors"].items():
         _check_fields(entry, {"dtype": lambda d: isinstance(d, str) and d in DTYPES, "shape": is_shape}, name)
-        tensors[name] = adopt(name, entry["dtype"], tuple(entry["shape"]))
+        tensors[name] = _adopted(name, entry["dtype"], tuple(entry["shape"]), found.get(name))
     if unlisted := sorted(found.keys() - tensors.keys()):
         raise damaged(f"its manifest does not list the tensors {unlisted[:5]}")
     _check_node(manifest["tree"], _schema(tensors), ())
-    return manifest["tree"], tensors
+    return manifest, tensors
 
 
-def unlike_manifest(name: str, dtype: str, shape: tuple[int, ...], found: Tensor | Shaped | None) -> ValueError:
-    state = "missing" if found is None else text(found.dtype, found.shape)
-    return damaged(f"the tensor {name!r} is {state}, but the manifest says {text(dtype, shape)}")
+def _adopted(name: str, dtype: str, shape: Shape, found: Tensor | None) -> Tensor:
+    if found is None and 0 in shape:  # Orbax refuses empty arrays
+        return Tensor(dtype, shape, lambda: np.zeros(shape, DTYPES[dtype]))
+    if found is None or (tensor := reinterpreted(found, dtype, shape)) is None:
+        state = "missing" if found is None else text(found.dtype, found.shape)
+        raise damaged(f"the tensor {name!r} is {state}, but the manifest says {text(dtype, shape)}")
+    return tensor
+
+
+def nodes(node: Node) -> Iterator[Node]:
+    """`node` and all below it, seats included."""
+    yield node
+    yield from node.get("seats", ())
+    for _, child in node.get("children", ()):
+        yield from nodes(child)
 
 
 def is_key(key: object) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
+import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -64,14 +66,54 @@ def external_text(leaf: object) -> str | None:
         return f"{type(leaf).__name__}.{leaf.name}"
     if isinstance(leaf, np.dtype):
         return f"dtype({leaf.name})"
-    return "function" if _is_function(leaf) else None
+    return "function" if _is_function(leaf) and not _holds_weights(leaf, {}) else None
 
 
 def _is_function(leaf: object) -> bool:
-    """An object that can be called is not one if it may hold weights, which would then be lost."""
+    """An object that can be called is not one if it has state, which would then be lost."""
     if not callable(leaf):
         return False
     if hasattr(leaf, "__name__") or isinstance(leaf, functools.partial):
         return True
     attributes = jax.tree.leaves(list(vars(leaf).values()) if hasattr(leaf, "__dict__") else leaf)
     return all(isinstance(x, (str, *NUMBERS)) or hasattr(x, "__name__") for x in attributes)
+
+
+def refuse_hidden_weights(leaf: object) -> None:
+    """A leaf that is not a pytree may still lead to weights, which no file would hold."""
+    if isinstance(leaf, (Param, *ARRAYS, *NUMBERS)) or refs_of(leaf) or box_for(leaf):
+        return
+    if _holds_weights(leaf, {}):
+        fix = (
+            "Put the model itself in the tree, or use jax.tree_util.Partial, which is a pytree."
+            if _is_function(leaf)
+            else "Register its class as a pytree, or leave it out."
+        )
+        raise TypeError(f"a {type(leaf).__name__} cannot be saved: it holds arrays, which would be left out. {fix}")
+
+
+def _holds_weights(thing: object, seen: dict[int, object]) -> bool:
+    if isinstance(thing, Param) or refs_of(thing):
+        return True
+    if isinstance(thing, jax.Array | np.ndarray):
+        return jax.dtypes.issubdtype(thing.dtype, np.inexact)
+    if id(thing) in seen or isinstance(thing, type | types.ModuleType | enum.Enum):
+        return False
+    seen[id(thing)] = thing
+    return any(_holds_weights(x, seen) for x in _held_by(thing))
+
+
+def _held_by(thing: object) -> list[object]:
+    if isinstance(thing, functools.partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if isinstance(thing, types.MethodType):
+        return [thing.__self__]
+    if isinstance(thing, types.FunctionType):
+        # An array that a function captures on its own is a constant of the code. A model or a Param is not.
+        cells = gc.get_referents(*thing.__closure__ or ())
+        return [x for x in cells if not isinstance(x, jax.Array | np.ndarray) or refs_of(x)]
+    if isinstance(thing, dict | list | tuple):
+        return list(thing.values() if isinstance(thing, dict) else thing)
+    if jax.tree_util.is_tree_node(type(thing)):
+        return jax.tree.leaves(thing, is_leaf=lambda x: x is not thing)
+    return list(getattr(thing, "__dict__", {}).values())

@@ -26,10 +26,10 @@ from . import manifest
 from . import nodes as kinds
 from .leaves import NO_LIKE, Build, LeafPlanner, Mismatch
 from .manifest import Node
+from .problems import listing
 from .tensors import Tensor
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
-_SHOWN = 20  # problems in one error
 _PLAIN = {"dict": dict, "list": list, "tuple": tuple}
 _EMPTY = {"none": None, "absent": optax.MaskedNode()}
 
@@ -39,10 +39,8 @@ def restore(tree: Node, tensors: Mapping[str, Tensor], like: object, problems: t
     planner = _Planner(LeafPlanner(tensors), list(problems))
     build = planner.plan(tree, NO_LIKE if like is None else like, ())
     if planner.problems:
-        lines = [f"\n  {problem}" for problem in planner.problems[:_SHOWN]]
-        lines += [f"\n  and {len(planner.problems) - _SHOWN} more"] if len(planner.problems) > _SHOWN else []
         heading = "it cannot be loaded as it is" if like is None else "it does not fit `like`"
-        raise ValueError(f"{heading}:{''.join(lines)}")
+        raise ValueError(listing(heading, planner.problems))
     with planner.leaves.edits:
         # Laying out a large array takes room, of which there is most before the others are loaded.
         for _, read in sorted(planner.reads, key=lambda sized: -sized[0]):

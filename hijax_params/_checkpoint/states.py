@@ -16,8 +16,8 @@ from jax.typing import ArrayLike
 
 from . import manifest
 from .describe import describe
-from .files import loading
 from .restore import restore
+from .sources import loading
 from .tensors import DTYPES, Array, Tensor
 
 _MANIFEST = f"{manifest.KEY}+manifest"  # escaping leaves no `+` in the name of a tensor
@@ -45,15 +45,13 @@ def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
     with loading("the state"):
         if not (isinstance(state, Mapping) and _MANIFEST in state):
             raise ValueError(f"it has no {_MANIFEST!r}. Pass the whole dict that hp.to_state returned.")
-        found = {_name(key): _own(array) for key, array in state.items() if key != _MANIFEST}
+        found = {_name(key): _tensor(_own(array)) for key, array in state.items() if key != _MANIFEST}
+        decoded, tensors = manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found)
+        return restore(decoded["tree"], tensors, like)
 
-        def adopt(name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
-            array = found.get(name, np.zeros(shape, DTYPES[dtype]) if 0 in shape else None)
-            if array is None or (array.dtype.name, array.shape) != (dtype, shape):
-                raise manifest.unlike_manifest(name, dtype, shape, array)
-            return Tensor(dtype, shape, lambda: array)
 
-        return restore(*manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found, adopt), like)
+def _tensor(array: Array) -> Tensor:
+    return Tensor(array.dtype.name, array.shape, lambda: array)
 
 
 def _own(array: ArrayLike) -> Array:

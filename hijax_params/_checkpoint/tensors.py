@@ -14,7 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from .._jax.tracing import Tracer
 from .._jax.types import Shape
+from .._param import Param
+from .._param import like as stand_in
 
 # fmt: off
 _NAMES = (
@@ -35,7 +38,8 @@ _ALIGNMENT = 64  # JAX's CPU backend adopts a buffer that is aligned so, and cop
 class Tensor:
     dtype: str
     shape: Shape
-    fetch: Callable[[], Array]  # a NumPy result is the caller's to keep when loading, and the user's own when saving
+    fetch: Callable[[], Array]  # when loading, a NumPy result that is writeable is the caller's to keep
+    is_number: bool = False  # it was a Python number, so its dtype says little
 
     @property
     def nbytes(self) -> int:
@@ -46,20 +50,45 @@ def text(dtype: object, shape: Shape) -> str:
     return f"{dtype}{list(shape)}"
 
 
-def new_bytes(count: int) -> np.ndarray:
+def new_array(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    count = math.prod(shape) * dtype.itemsize
     buffer = np.empty(count + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[start : start + count]
+    return np.ndarray(shape, dtype, buffer, -buffer.__array_interface__["data"][0] % _ALIGNMENT)
+
+
+def check_range(array: Array, dtype: np.dtype) -> Array:
+    """Return `array`, if converting it to `dtype` does nothing worse than round it."""
+    if array.dtype == dtype:
+        return array
+    if jnp.iscomplexobj(array) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"a {array.dtype} value does not fit in {dtype}. Use its `.real`.")
+    if isinstance(array, Tracer) or _largest(array.dtype) <= _largest(dtype) < math.inf:
+        return array
+    numbers = to_host(array)
+    with np.errstate(invalid="ignore"):
+        if jnp.issubdtype(dtype, jnp.inexact):
+            numbers = numbers if numbers.dtype.isbuiltin == 1 else numbers.astype(np.float32)
+            wrong = np.isfinite(numbers) & (abs(numbers) > np.float64(_largest(dtype)))
+        else:
+            wrong = numbers.astype(dtype) != numbers
+    if wrong.any():
+        raise ValueError(f"the number {numbers[wrong][0]} does not fit in {dtype}. Use a wider dtype.")
+    return array
+
+
+def _largest(dtype: np.dtype) -> float:
+    """Infinite for integers, whose size says nothing of what fits: their entries are always looked at."""
+    return float(jnp.finfo(dtype).max) if jnp.issubdtype(dtype, jnp.inexact) else math.inf
 
 
 def to_host(array: Array) -> np.ndarray:
     """The numbers in C order and native byte order."""
     if not isinstance(array, jax.Array):
         return np.asarray(array, DTYPES[array.dtype.name], order="C")
-    if not array.is_fully_addressable:
-        raise ValueError("an array is spread over several hosts. Save hp.to_state(tree) with Orbax instead.")
     # `np.asarray(array)` would cache its host copy for as long as the array lives.
-    shards = [shard for shard in array.addressable_shards if shard.replica_id == 0]
+    shards = list({str(shard.index): shard for shard in array.addressable_shards}.values())
+    if sum(shard.data.size for shard in shards) < array.size:
+        raise ValueError("an array is spread over several hosts. Save hp.to_state(tree) with Orbax instead.")
     if len(shards) == 1:
         return np.asarray(_from_device(shards[0]), order="C")
     whole = np.empty(array.shape, array.dtype)
@@ -73,13 +102,14 @@ def _from_device(shard: jax.Shard) -> np.ndarray:
 
 
 def fits_jax(dtype: str) -> bool:
-    return jax.dtypes.canonicalize_dtype(DTYPES[dtype]) == DTYPES[dtype]
+    return dtype not in DTYPES or jax.dtypes.canonicalize_dtype(DTYPES[dtype]) == DTYPES[dtype]
 
 
 def sharding_of(like: object) -> Sharding | None:
     """Where an array that stands in for `like` must go, or None if it is free to follow the computation."""
-    if isinstance(like, jax.Array):
-        return like.sharding if like.committed else None
+    like = stand_in(like) if isinstance(like, Param) else like
+    if isinstance(like, Tracer | jax.Array):
+        return like.sharding if not isinstance(like, Tracer) and like.committed else None
     sharding = getattr(like, "sharding", None)
     if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
         mesh = jax.sharding.get_mesh()  # `eval_shape` knows the axes but not the devices
@@ -89,4 +119,5 @@ def sharding_of(like: object) -> Sharding | None:
 
 def to_device(array: Array, sharding: Sharding | None) -> jax.Array:
     # Waiting frees each host buffer before the next one is read.
-    return jax.device_put(array, sharding).block_until_ready()
+    placed = jax.device_put(array, sharding)
+    return placed if isinstance(placed, Tracer) else placed.block_until_ready()

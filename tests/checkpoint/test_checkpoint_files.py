@@ -215,7 +215,7 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=2, tree="anything"), "version 2, which is newer.*Upgrade"),
+        (lambda m: m.update(version=3, tree="anything"), "version 3, which is newer.*Upgrade"),
         (lambda m: m["tree"].update(hook=["os.system", "1"]), "'os.system' is not a built-in"),
         (lambda m: m["tree"].update(hook=["positive"]), "not a function"),
         (lambda m: m["tree"].update(storage="tape"), "'tape' is unknown"),

@@ -1,0 +1,27 @@
+"""The `load_weights` of the NNX, linen and Haiku backends."""
+
+from __future__ import annotations
+
+from .._jax.types import T
+from .._trees.paths import nearest
+from .layout import Layout
+from .loader import Loader
+
+
+def load_weights(tree: T, weights: object) -> T:
+    """Return `tree` with the values of `weights`, and with its own rules, dtypes and shardings.
+
+    This is `hp.load_weights` with `cast=True`, for weights that may cover a part of `tree`, nested or as
+    `{path: array}`. Held entries are loaded too, so a pruned entry is then held at its new value. A ref Param is
+    filled in place.
+
+    >>> load_weights({"w": hp.Param(0.0, frozen=True), "b": 0.0}, {"w": 2.0})
+    {'b': 0.0, 'w': Param(2., dtype=float32, frozen=True)}
+    """
+    loader = Loader(Layout(tree), cast=True)
+    with loader.offered(weights):
+        for name in loader.extra:
+            near = nearest(name, [place.site.path for place in loader.places])
+            raise ValueError(f"the weights have the path {name!r}, which is not in the tree. {near}")
+        loader.check([], [])
+        return loader.load()

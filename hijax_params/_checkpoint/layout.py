@@ -1,0 +1,172 @@
+"""How the weights of a tree correspond to another tool's tensors: `rename`, `stacked` and `transpose`.
+
+A *piece* is what one tensor holds: a whole weight, or one layer of a stacked one. Everything here works in both
+directions, so the arguments that load a checkpoint also write it. `.` and `/` are the same in names and paths.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic
+
+from .._jax.types import Shape, T
+from .._trees import paths as _paths
+from .._trees.sites import Sites, Where
+from .tensors import Array
+
+Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
+Stacked = str | Sequence[str] | None
+Transpose = Where | Mapping[Any, str]
+
+
+def dotted(path: str) -> str:
+    return path.replace("/", ".")
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """A rearrangement of a piece of `shape`. Each axis of the tensor is a group of the piece's, flattened."""
+
+    shape: Shape
+    groups: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, shape: Shape, pattern: str | None) -> Axes:
+        if pattern is None:
+            return cls(shape, tuple((axis,) for axis in range(len(shape))))
+        sides = re.fullmatch(r"([\w\s]*)->((?:[\w\s]|\([\w\s]*\))*)", pattern)
+        ours, theirs = (sides[1].split(), re.findall(r"\(.*?\)|\w+", sides[2])) if sides else ([], [])
+        groups = [group.strip("()").split() for group in theirs]
+        if not sides or sorted(set(ours)) != sorted(ours) or sorted(ours) != sorted(itertools.chain(*groups)):
+            raise ValueError(
+                f"transpose has the pattern {pattern!r}. Name each axis once on each side, the tree's first, "
+                "as in 'in heads dim -> (heads dim) in'."
+            )
+        if len(ours) != len(shape):
+            raise ValueError(
+                f"transpose has the pattern {pattern!r} for a weight of shape {shape}. Give one that names each axis, "
+                "as in transpose={'conv/kernel': 'h w in out -> out in h w'}, or pass stacked= if it has layers."
+            )
+        return cls(shape, tuple(tuple(map(ours.index, group)) for group in groups))
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return tuple(itertools.chain(*self.groups))
+
+    @property
+    def tensor_shape(self) -> Shape:
+        return tuple(math.prod(self.shape[axis] for axis in group) for group in self.groups)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.groups == tuple((axis,) for axis in range(len(self.shape)))
+
+    def to_tensor(self, piece: Array) -> Array:
+        return piece if self.is_identity else piece.transpose(self.order).reshape(self.tensor_shape)
+
+    def to_piece(self, tensor: Array) -> Array:
+        if self.is_identity:
+            return tensor
+        order = self.order
+        return tensor.reshape([self.shape[axis] for axis in order]).transpose([order.index(i) for i in sorted(order)])
+
+
+class Layout(Generic[T]):
+    def __init__(self, tree: T, rename: Rename = None, stacked: Stacked = None, transpose: Transpose = None) -> None:
+        self.sites = sites = Sites(tree)
+        # The keys of a flat dict are names already, and go out as they came in.
+        self._keys = {site.path for site in sites.all} & set(tree) if isinstance(tree, Mapping) else set()
+        self._rename = _checked_rename(rename)
+        self._stacked = _checked_stacked(stacked, [site.path for site in sites.all])
+        patterns = transpose.items() if isinstance(transpose, Mapping) else [(transpose, None)] if transpose else []
+        self._patterns: dict[str, str | None] = {}
+        for where, pattern in patterns:
+            for site in sites.select(where):
+                self._patterns.setdefault(site.path, pattern)
+
+    def path(self, name: str) -> str | None:
+        """The path of the piece that a tensor holds, or None to skip it."""
+        if not isinstance(self._rename, Mapping):
+            return self._called(name)
+        return next((new for old, new in self._rename.items() for new in _replaced(name, old, new)), name)
+
+    def name(self, path: str) -> str | None:
+        """The name of the tensor for a piece, or None to skip it."""
+        if not isinstance(self._rename, Mapping):
+            name = self._called(path)
+            return name if name is None or (name == path and path in self._keys) else dotted(name) or "value"
+        found = (name for old, new in self._rename.items() if new is not None for name in _replaced(path, new, old))
+        name = next(found, None) or (path if path in self._keys else dotted(path))
+        back = self.path(name)
+        if back is not None and dotted(back) != dotted(path):
+            raise ValueError(
+                f"rename gives {path!r} the name {name!r}, which it would load as {back!r}. "
+                "Put an entry for it before the others."
+            )
+        return None if back is None else name
+
+    def _called(self, text: str) -> str | None:
+        result = self._rename(text) if callable(self._rename) else text
+        if not isinstance(result, str | None):
+            raise TypeError(f"rename({text!r}) returned {result!r}. Return a string, or None to skip it.")
+        return result
+
+    def pieces(self, path: str, shape: Shape) -> tuple[dict[Shape, str], Axes]:
+        """The path of each piece of a weight by its index, and how the axes of a piece are arranged."""
+        cuts = sorted(cut for glob in self._stacked if (cut := _end_of_match(path, glob)) is not None)
+        if len(cuts) > len(shape):
+            raise ValueError(f"stacked= takes in this array, but its shape {shape} has no axis of layers.")
+        segments = [path[start:end] for start, end in itertools.pairwise([0, *cuts, len(path)])]
+        marks = [path[cut : cut + 1] or "/" for cut in cuts]  # the separator that the path has there
+        paths = {
+            index: segments[0] + "".join(map("{}{}{}".format, marks, index, segments[1:]))
+            for index in itertools.product(*map(range, shape[: len(cuts)]))
+        }
+        shape, pattern = shape[len(cuts) :], self._patterns.get(path)
+        if pattern is None and path in self._patterns and len(shape) > 1:  # a bias beside a kernel stays as it is
+            pattern = "in out -> out in"
+        return paths, Axes.of(shape, pattern)
+
+
+def _checked_rename(rename: Rename) -> Rename:
+    if not isinstance(rename, Mapping):
+        if rename is not None and not callable(rename):
+            raise TypeError(f"rename is a {type(rename).__name__}. Pass a function, or a dict from names to paths.")
+        return rename
+    for name, path in rename.items():
+        if not (isinstance(name, str) and isinstance(path, str | None)):
+            raise TypeError(f"rename has the entry {name!r}: {path!r}. Map a name to a path, or to None to skip it.")
+        if path is not None and name.count("*") != path.count("*"):
+            raise ValueError(f"rename has the entry {name!r}: {path!r}. Give both sides the same number of `*`.")
+    return rename
+
+
+def _replaced(text: str, old: str, new: str | None) -> list[str | None]:
+    """`new` with what each `*` of `old` stands for in `text`. Empty if `old` does not match."""
+    if "*" not in old:
+        return [new] if dotted(old) == dotted(text) else []
+    match = re.fullmatch("(.*)".join(map(re.escape, dotted(old).split("*"))), dotted(text))
+    if match is None or new is None:
+        return [None] if match else []
+    return ["".join(itertools.chain(*zip(new.split("*"), (*match.groups(), ""), strict=True)))]
+
+
+def _checked_stacked(stacked: Stacked, paths: list[str]) -> list[str]:
+    globs = [stacked] if isinstance(stacked, str) else [] if stacked is None else stacked
+    if not (isinstance(globs, list | tuple) and all(isinstance(glob, str) for glob in globs)):
+        raise TypeError(f"stacked={stacked!r} must be the path under which the layers are, or a list of such paths.")
+    globs = [dotted(glob).removesuffix(".*").removesuffix(".") for glob in globs]
+    for glob in globs:
+        if all(_end_of_match(path, glob) is None for path in paths):
+            raise ValueError(f"stacked={glob!r} is not the start of any path. {_paths.nearest(glob, paths)}")
+    return globs
+
+
+def _end_of_match(path: str, glob: str) -> int | None:
+    """Where the shortest run of keys that matches `glob` ends."""
+    text = dotted(path)
+    return next((end.start() for end in re.finditer(r"\.|$", text) if _paths.matches(text[: end.start()], glob)), None)

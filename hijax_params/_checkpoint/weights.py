@@ -1,0 +1,57 @@
+"""`load_weights`: plain numbers from anywhere into a tree that keeps its own rules.
+
+All names, shapes and dtypes are checked before any numbers are read, and no Ref is written until all have been read.
+"""
+
+from __future__ import annotations
+
+import warnings
+
+from .._jax.types import T
+from .layout import Layout, Rename, Stacked, Transpose
+from .loader import Loader
+from .problems import some
+
+
+def load_weights(
+    tree: T,
+    source: object,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    rename: Rename = None,
+    stacked: Stacked = None,
+    transpose: Transpose = None,
+) -> T:
+    """Return `tree` with its own rules, dtypes and shardings, and with the values of `source`.
+
+    `tree` may be abstract. Held entries are loaded too. A ref Param is filled in place, and not at all if the load
+    fails. In names and paths, `.` and `/` are the same.
+
+    Args:
+        source: a dict or another tree, a safetensors file, the index of a sharded checkpoint, or a folder.
+        strict: False allows missing and extra names, and warns once with both lists.
+        cast: convert each tensor to the dtype of its place. A number that would overflow is an error.
+        rename: a function from a tensor's name to its path, or to None to skip it. Or a dict of the same, in which
+            `*` stands for any text. A dict works for `save_weights` too.
+        stacked: the path under which weights have an axis of layers. `layers/w[3]` is then `layers/3/w`.
+        transpose: a `where` that selects the matrices to transpose, or `{where: "h w in out -> out in h w"}`, from the
+            tree's axes to the tensor's.
+
+    >>> tree = {"layers": {"kernel": hp.Param(jnp.zeros((2, 1, 2)), frozen=True)}}
+    >>> source = {f"layers.{i}.weight": jnp.full((2, 1), i + 1.0) for i in range(2)}
+    >>> loaded = hp.load_weights(tree, source, rename={"*.weight": "*/kernel"}, stacked="layers", transpose="*/kernel")
+    >>> loaded["layers"]["kernel"].frozen, loaded["layers"]["kernel"].value.tolist()
+    (True, [[[1.0, 1.0]], [[2.0, 2.0]]])
+    """
+    loader = Loader(Layout(tree, rename, stacked, transpose), cast)
+    with loader.offered(source):
+        missing, extra = loader.missing(), loader.extra
+        loader.check(missing if strict else [], extra if strict else [])
+        if missing or extra:
+            warnings.warn(
+                f"load_weights leaves what the source lacks as it was: {some(missing)}. "
+                f"It skips what has no place in the tree: {some(extra)}.",
+                stacklevel=2,
+            )
+        return loader.load()

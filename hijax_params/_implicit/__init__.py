@@ -1,7 +1,9 @@
-"""Custom and implicit derivatives of functions that close over parameters."""
+"""Custom and implicit derivatives of functions that close over parameters, and what the backends build theirs on."""
 
-from .custom import Rule, custom_gradient
+from .arguments import Arguments, Rule, decorate
+from .call import Call
+from .custom import custom_gradient
 from .equilibrium import fixed_point
-from .lifted import Lifted
+from .names import Name, Named, named_in
 
-__all__ = ["Lifted", "Rule", "custom_gradient", "fixed_point"]
+__all__ = ["Arguments", "Call", "Name", "Named", "Rule", "custom_gradient", "decorate", "fixed_point", "named_in"]

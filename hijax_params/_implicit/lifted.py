@@ -7,14 +7,16 @@ its result. The masks of the other reads are found, so that they can be applied 
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from .._jax import equations
@@ -22,7 +24,7 @@ from .._jax import steps as _steps
 from .._jax.closure import Closure
 from .._jax.steps import Slot, Step
 from .._jax.types import Booleans
-from .._rules.hold import EVERYTHING, hold, hold_p, recording_reads, trainable_under
+from .._rules.hold import EVERYTHING, hold_p, recording_reads, trainable_under
 from .._rules.hooked import hook_p
 from .._rules.rules import NOTHING, Rules
 from .._storage import hitype
@@ -57,13 +59,20 @@ class Body:
     def main_outputs(self) -> list[Slot]:
         return self.outputs[: self.main_treedef.num_leaves]
 
-    def _run(self, outputs: Sequence[Slot], values: Sequence[jax.Array], args: object) -> list[Any]:
+    def _run(
+        self, outputs: Sequence[Slot], values: Sequence[jax.Array], args: object, *, effects: bool = True
+    ) -> list[Any]:
         given = dict(zip(self.inputs, [*boxed(values, self.rules), *jax.tree.leaves(args)], strict=True))
-        return _steps.run(self.steps, given, outputs, effects=True)
+        return _steps.run(self.steps, given, outputs, effects=effects)
 
     def main(self, values: Sequence[jax.Array], *args: object) -> Any:
         """The first half of the function's result. Nothing is computed for the second, or for assignments."""
         return self.main_treedef.unflatten(self._run(self.main_outputs, values, args))
+
+    def extra(self, values: Sequence[jax.Array], *args: object) -> Any:
+        """The second half alone, with no print or other side effect."""
+        outputs = self.outputs[len(self.main_outputs) :]
+        return self.treedef.children()[1].unflatten(self._run(outputs, values, args, effects=False))
 
     def whole(self, values: Sequence[jax.Array], *args: object) -> tuple[Any, dict[int, jax.Array]]:
         """The function's result, and its assignments for `Lifted.commit`."""
@@ -99,18 +108,37 @@ class Lifted:
 
         slots = [slot for slot in [*captured, *reads] if slot in used]
         self.values, rules = unboxed(_steps.run(steps, captured, slots, effects=False))
+        self._steps, self._captured = steps, dict(zip(captured, closure.captured, strict=True))
         treedef = closure.out_treedef
         self.body = Body(rest, [*slots, *arguments], rules, outputs, treedef, treedef.children()[0], writes)
+
+    @functools.cached_property
+    def _sources(self) -> dict[Slot, dict[Slot, None]]:
+        return _steps.sources(self._steps, self._captured)
+
+    def sources(self, slot: Slot) -> list[Hashable]:
+        """What `slot` is computed from, as keys that are equal in each trace that closes over the same objects."""
+        return [_identity(self._captured[source]) for source in self._sources.get(slot, ())]
+
+    def keys(self) -> list[Hashable]:
+        """For each of `values`, a key that the same value has in another trace too."""
+        keys, seen = list[Hashable](), collections.Counter[Hashable]()
+        for slot in self.body.inputs[: len(self.values)]:
+            steps = [] if slot in self._captured else _steps.needed(self._steps, [slot], effects=False)[0]
+            key = (*self.sources(slot), *map(str, steps))
+            keys.append((key, seen[key]))
+            seen[key] += 1
+        return keys
 
     def feeding_main(self) -> list[int]:
         """The positions of the floating-point values that the first half of the result is computed from."""
         used = _steps.needed(self.body.steps, self.body.main_outputs, effects=False)[1]
         return [at for at, x in enumerate(self.values) if self.body.inputs[at] in used and is_inexact(x)]
 
-    def parameters(self) -> dict[int, jax.Array]:
+    def parameters(self) -> dict[int, Booleans | None]:
         """By position, the floating-point values that the first half of the result uses as numbers.
 
-        An entry that each of those uses holds is held in the returned array too.
+        With each come the entries that one of those uses lets train, or None for all of them.
         """
         body = self.body
         given = dict(zip(body.inputs, boxed(self.values, body.rules), strict=False))
@@ -124,16 +152,18 @@ class Lifted:
             assert guard.equation is not None
             return trainable_under(*_steps.run(steps, given, guard.inputs[1:], effects=False), **guard.equation.params)
 
-        parameters = {}
-        for at, x in enumerate(self.values):
-            if uses[at] and is_inexact(x):
-                if body.inputs[at] not in reachable:
-                    x = hold(x, NOTHING)
-                elif all(uses[at]):
-                    masks = (functools.reduce(operator.and_, map(trainable, guards)) for guards in uses[at])
-                    x = hold(x, functools.reduce(operator.or_, masks))
-                parameters[at] = x
-        return parameters
+        def union(at: int) -> Booleans | None:
+            if body.inputs[at] not in reachable:
+                return NOTHING
+            masks = (functools.reduce(operator.and_, map(trainable, guards)) for guards in uses[at])
+            return functools.reduce(operator.or_, masks) if all(uses[at]) else None
+
+        return {at: union(at) for at, x in enumerate(self.values) if uses[at] and is_inexact(x)}
+
+
+def _identity(captured: object) -> Hashable:
+    """JAX copies a NumPy array each time that it captures one."""
+    return (captured.dtype, captured.shape, captured.tobytes()) if isinstance(captured, np.ndarray) else id(captured)
 
 
 def _is_hold(equation: JaxprEqn | None) -> bool:

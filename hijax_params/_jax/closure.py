@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import ad_checkpoint, core
 from jax._src.interpreters import partial_eval
 from jax._src.state import discharge
 from jax._src.state import types as state_types
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
 
 from . import equations
 from .tracing import is_ref
@@ -77,13 +77,41 @@ def _opened(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, set[int]]:
     targets = [effect.input for effect in jaxpr.effects if isinstance(effect, writes)]
     written = {i for i, var in enumerate(jaxpr.constvars) if any(var is target for target in targets)}
     opened = partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr))
-    return discharge.discharge_state(opened, lower=False) if any(map(is_ref, closed.consts)) else opened, written
+    if any(map(is_ref, closed.consts)):
+        opened = discharge.discharge_state(_with_ordinary_checkpoints(opened), lower=False)
+    return opened, written
+
+
+def _is_hijax_checkpoint(equation: JaxprEqn) -> bool:
+    return equations.operation(equation) is ad_checkpoint.RematTraced
+
+
+def _with_ordinary_checkpoints(value: Any) -> Any:
+    """A jaxpr, or another parameter of an equation. JAX cannot take the Refs out of the checkpoint of `jax_remat3`."""
+
+    def rewritten(equation: JaxprEqn) -> JaxprEqn:
+        if _is_hijax_checkpoint(equation) and _takes_refs(equation):
+            params = {"prevent_cse": True, "differentiated": False} | equation.params["_prim"].params
+            equation = equation.replace(primitive=primitives.remat_p, params=params)
+        if not (_takes_refs(equation) and equations.contains(equation, _is_hijax_checkpoint)):
+            return equation
+        return equation.replace(params={name: _with_ordinary_checkpoints(x) for name, x in equation.params.items()})
+
+    if isinstance(value, Jaxpr):
+        return value.replace(eqns=list(map(rewritten, value.eqns)))
+    if isinstance(value, ClosedJaxpr):
+        return value.replace(jaxpr=_with_ordinary_checkpoints(value.jaxpr))
+    return tuple(map(_with_ordinary_checkpoints, value)) if type(value) is tuple else value
+
+
+def _takes_refs(equation: JaxprEqn) -> bool:
+    return any(isinstance(var.aval, jax.ref.AbstractRef) for var in equation.invars)
 
 
 def _refuse_unreachable_refs(jaxpr: Jaxpr) -> None:
     """JAX cannot turn a Ref into an array inside a primitive that brings its own derivative."""
     for equation in jaxpr.eqns:
-        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in equation.invars):
+        if _takes_refs(equation):
             if equations.brings_its_own_derivative(equation):
                 raise TypeError(
                     "a function with a derivative of its own, as under custom_vjp, closes over a Ref or a Param with "

@@ -32,6 +32,11 @@ class Step(NamedTuple):
     def has_effects(self) -> bool:
         return self.equation is not None and bool(self.equation.effects)
 
+    def __str__(self) -> str:
+        """What it computes, whichever slots it has."""
+        constants = [slot.value if isinstance(slot, Constant) else None for slot in self.inputs]
+        return f"{self.equation and (self.equation.primitive, self.equation.params)} {constants}"
+
 
 def new_slots(count: int) -> list[Slot]:
     return [object() for _ in range(count)]
@@ -87,6 +92,15 @@ def computable(steps: Iterable[Step], given: Iterable[Slot]) -> set[Slot]:
         if not step.has_effects and known.issuperset(step.inputs):
             known.update(step.outputs)
     return known
+
+
+def sources(steps: Iterable[Step], given: Iterable[Slot]) -> dict[Slot, dict[Slot, None]]:
+    """For each slot, those of `given` that it is computed from, in the order of the operands."""
+    found = {slot: {slot: None} for slot in given}
+    for step in steps:
+        merged = {source: None for slot in step.inputs for source in found.get(slot, ())}
+        found.update(dict.fromkeys(step.outputs, merged))
+    return found
 
 
 def needed(steps: Sequence[Step], outputs: Iterable[Slot], *, effects: bool) -> tuple[list[Step], set[Slot]]:

@@ -8,7 +8,8 @@ from .._extras import require
 require("haiku", "haiku")
 
 from .._trees.weights import load_weights, with_rules
-from ._implicit import custom_gradient, fixed_point
+from ._custom_gradient import custom_gradient
+from ._fixed_point import fixed_point
 from ._statistics import frozen_statistics
 from ._train import take_params, train
 from ._transform import getter, multi_transform, multi_transform_with_state, transform, transform_with_state

@@ -10,13 +10,13 @@ parameters, state and keys of the copy only if the branch returns, and never kee
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import haiku as hk
 import jax
 
-from .._implicit import Lifted
 from .._jax.closure import Closure
 from .._jax.types import T
 
@@ -37,7 +37,7 @@ def prepare(fn: Callable[..., object], *args: object) -> None:
     hk.switch(0, [create])
 
 
-def _discarding(fn: Callable[..., T], *args: object) -> T:
+def discarding(fn: Callable[..., T], *args: object) -> T:
     results = []
 
     def branch() -> None:
@@ -51,7 +51,7 @@ def _discarding(fn: Callable[..., T], *args: object) -> T:
 
 def trace(fn: Callable[..., object], *args: object) -> Closure:
     """A rehearsal of `fn(*args)`, as a closure with no arguments."""
-    return Closure(lambda: _discarding(fn, *args))
+    return Closure(lambda: discarding(fn, *args))
 
 
 def rehearse(fn: Callable[..., T], *args: object) -> T:
@@ -60,37 +60,52 @@ def rehearse(fn: Callable[..., T], *args: object) -> T:
     return closure(closure.read())[0]
 
 
-def advance(fn: Callable[..., object], *args: object) -> None:
-    """Have the effects of `fn(*args)`. Unless it sets state, it is not run, so it need not be differentiable."""
-    stems, assigned, taken = set(), [], list[str]()
+@dataclasses.dataclass
+class Footprint:
+    """What a rehearsal did, so that a function which sets no state need not be run again for its module names."""
 
-    def note_module(
-        call: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], context: hk.MethodContext
-    ) -> T:
-        result = call(*args, **kwargs)
-        if context.method_name == "__init__":
-            stems.add(_NUMBER.sub("", context.module.module_name.rsplit("/", 1)[-1]))
-        return result
+    created: list[str] = dataclasses.field(default_factory=list)  # paths of parameters and state
+    assigned: list[str] = dataclasses.field(default_factory=list)  # paths of state
+    names: list[str] = dataclasses.field(default_factory=list)  # for each stem, the last module that was numbered
 
-    def note_state(next_setter: Callable[..., jax.Array], value: jax.Array, context: hk.SetterContext) -> jax.Array:
-        assigned.append(context.full_name)
-        return next_setter(value)
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        """Enter this inside the rehearsal."""
+        stems = set()
 
-    def keys_afterwards() -> object:
-        with hk.intercept_methods(note_module), hk.custom_setter(note_state):
-            fn(*args)
-        taken.extend(filter(None, map(_last_name, stems)))
-        return hk.maybe_get_rng_sequence_state()
+        def note_module(
+            call: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], context: hk.MethodContext
+        ) -> T:
+            result = call(*args, **kwargs)
+            if context.method_name == "__init__":
+                stems.add(_NUMBER.sub("", context.module.module_name.rsplit("/", 1)[-1]))
+            return result
 
-    lifted = Lifted(lambda: (_discarding(keys_afterwards), None))
-    if assigned or lifted.body.writes:
-        fn(*args)
-        return
-    keys = lifted.body.main(jax.lax.stop_gradient(lifted.values))
-    if keys is not None:
-        hk.replace_rng_sequence_state(keys)
-    for name in taken:
-        hk.name_scope(hk.force_name(name))  # the next module with this stem is numbered after it
+        def note_created(
+            create: Callable[..., jax.Array],
+            shape: Sequence[int],
+            dtype: object,
+            init: object,
+            context: hk.GetterContext,
+        ) -> jax.Array:
+            self.created.append(context.full_name)
+            return create(shape, dtype, init)
+
+        def note_assigned(assign: Callable[..., T], value: T, context: hk.SetterContext) -> T:
+            self.assigned.append(context.full_name)
+            return assign(value)
+
+        with (
+            hk.intercept_methods(note_module),
+            hk.custom_creator(note_created, state=True),
+            hk.custom_setter(note_assigned),
+        ):
+            yield
+        self.names = list(filter(None, map(_last_name, stems)))
+
+    def take_names(self) -> None:
+        for name in self.names:
+            hk.name_scope(hk.force_name(name))  # the next module with this stem is numbered after it
 
 
 def _last_name(stem: str) -> str | None:

@@ -21,6 +21,11 @@ Leaf = Param | jax.Array
 NextGetter = Callable[[jax.Array], jax.Array]
 
 
+def inside(module: str) -> contextlib.AbstractContextManager[None]:
+    """A context in which `hk.get_state` and the like act on the module with this full name."""
+    return hk.name_scope(hk.force_name(module))
+
+
 class Run:
     """`params` and `state` are as the caller gave them, and `values` is what Haiku gets for `params`."""
 

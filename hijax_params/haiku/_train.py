@@ -23,7 +23,7 @@ from ._ownership import Survey, TrainingState, for_optimizer, leaves_by_path, ne
 from ._rehearsal import prepare, rehearse
 from ._run import Bundles, Leaf, NextGetter, Run
 
-_SLOTS = "hijax_params_trained"  # the module in Haiku's state that holds the slots
+SLOTS = "hijax_params_trained"  # the module in Haiku's state that holds the slots
 
 
 def train(
@@ -83,7 +83,7 @@ def take_params(params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
     Returns `(params, state)` for the next `apply`, which refuses a state that still holds parameters. If nothing was
     trained, both come back as they are. `train` has an example.
     """
-    trained = state.get(_SLOTS, {})
+    trained = state.get(SLOTS, {})
     sites = Sites(params)
     _check_present(trained, {site.path for site in sites.parameters})
     chosen = [site for site in sites.parameters if site.path in trained]
@@ -96,7 +96,7 @@ def _with_raw(leaf: Leaf, raw: jax.Array) -> Leaf:
 
 
 def _without_slots(state: Bundles) -> Bundles:
-    return {module: bundle for module, bundle in state.items() if module != _SLOTS}
+    return {module: bundle for module, bundle in state.items() if module != SLOTS}
 
 
 def _check_present(wanted: Mapping[str, object], paths: Iterable[str]) -> None:
@@ -106,7 +106,7 @@ def _check_present(wanted: Mapping[str, object], paths: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def _in_slots() -> Iterator[None]:
-    with hk.name_scope(hk.force_name(_SLOTS)):
+    with hk.name_scope(hk.force_name(SLOTS)):
         yield
 
 
@@ -126,7 +126,7 @@ class Slots:
 
     def __init__(self, run: Run) -> None:
         state = run.state if isinstance(run.state, Mapping) else {}
-        if _SLOTS in state:
+        if SLOTS in state:
             raise ValueError(
                 "the state holds parameters that train has updated, and they would be lost. After each apply, "
                 "call params, state = hijax_params.haiku.take_params(params, state)."
@@ -152,7 +152,7 @@ class Slots:
 
     def added_to(self, state: Bundles) -> Bundles:
         raws = {path: leaf.raw if isinstance(leaf, Param) else Param(leaf).raw for path, leaf in self._given.items()}
-        return {**state, _SLOTS: raws} if raws else state
+        return {**state, SLOTS: raws} if raws else state
 
     def kept_if_trained(self, state: Bundles) -> Bundles:
         return state if self._has_trained else _without_slots(state)

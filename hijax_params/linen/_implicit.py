@@ -7,7 +7,7 @@ the variables that it assigns to come out as a result, which is published once.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -18,8 +18,8 @@ from flax.core import lift, unfreeze
 from flax.linen.transforms import lift_direct_transform
 
 from .. import _implicit
-from .._implicit import Lifted, Rule
-from .._jax.closure import Closure, split_aux
+from .._implicit import Arguments, Call, Name, Named, Rule, decorate, named_in
+from .._jax.closure import split_aux
 from .._jax.types import T
 from .._trees.edits import unwrap
 
@@ -29,10 +29,16 @@ Pure = Callable[..., tuple[Any, "Groups"]]
 Groups = tuple[Sequence[dict[str, Any]], ...]
 
 
-def custom_gradient(fn: Callable[..., object], rule: Rule[T]) -> Callable[..., T]:
+def custom_gradient(
+    fn: Callable[..., object] | None = None,
+    rule: Rule[object] | None = None,
+    *,
+    static_argnums: int | Sequence[int] = (),
+) -> Callable[..., Any]:
     """`hp.custom_gradient` for `fn(module, *args)`, which may create parameters, draw keys and update variables.
 
-    The result is called as `fn` is. `rule(apply, params, *args)` gets no module.
+    The result is called as `fn` is, so it can be a method. `rule(apply, params, *args)` gets no module. Its
+    `apply.paths` are those in the model's collections, and all but "params" are state.
 
     >>> import flax.linen as nn
     >>> def reversed_gradient(apply, params, x):
@@ -46,26 +52,22 @@ def custom_gradient(fn: Callable[..., object], rule: Rule[T]) -> Callable[..., T
     >>> print(jax.grad(Model().apply)(Model().init(jax.random.key(0), x), x)["params"]["Dense_0"]["kernel"])
     [[-3.]]
     """
+    return decorate(_call_with_rule, fn, rule, static_argnums, takes_module=True)
 
-    def solve(pure: Pure, *args: object) -> tuple[object, Groups]:
-        closure = Closure(pure, *args)
-        values = closure.read()
-        output = _implicit.custom_gradient(lambda *args: closure(values, *args)[0][0], rule)(*args)
 
-        def effects() -> tuple[Any, None]:
-            (_, variables), writes = closure(values, *args)
-            return (variables, writes), None
-
-        lifted = Lifted(effects)  # which runs only what they need: the rest of `fn` may have no derivative
-        variables, writes = lifted.body.main(lifted.values)
-        closure.commit(writes)
-        return output, variables
-
+def _call_with_rule(fn: Callable[..., object], rule: Rule[T], arguments: Arguments) -> T:
     @functools.wraps(fn, updated=())
-    def call(module: nn.Module, *args: object, **kwargs: object) -> T:
-        return _lifted(solve, functools.wraps(fn, updated=())(functools.partial(fn, **kwargs)), module, args)
+    def method(module: nn.Module, /, *args: object, **keywords: object) -> object:
+        return arguments._replace(static=arguments.static | {0: module}).call(fn, *args, **keywords)
 
-    return call
+    def solve(pure: Pure, named: Named, *args: object) -> tuple[T, Groups]:
+        def with_variables(*args: object, **keywords: object) -> tuple[object, Groups]:
+            return pure(*(x for at, x in enumerate(args) if at not in arguments.static), **keywords)
+
+        call = Call(with_variables, arguments._replace(args=args), named)
+        return call.output(rule), call.aux()
+
+    return _lifted(solve, method, arguments.static.get(0), arguments.args)
 
 
 def fixed_point(fn: Callable[[Any, T], object], module: nn.Module, z0: T, **options: Any) -> Any:
@@ -85,7 +87,7 @@ def fixed_point(fn: Callable[[Any, T], object], module: nn.Module, z0: T, **opti
     """
     has_aux, return_info = options.pop("has_aux", False), options.pop("return_info", False)
 
-    def solve(pure: Pure, z0: T) -> tuple[object, Groups]:
+    def solve(pure: Pure, _: Named, z0: T) -> tuple[object, Groups]:
         def step(z: T) -> tuple[T, object]:
             result, variables = pure(z)
             z, aux = split_aux(result, has_aux, "z")
@@ -100,8 +102,8 @@ def fixed_point(fn: Callable[[Any, T], object], module: nn.Module, z0: T, **opti
     return _lifted(solve, fn, module, (jax.tree.map(jnp.asarray, unwrap(z0)),))
 
 
-def _lifted(solve: Pure, fn: Callable[..., object], module: nn.Module, args: tuple[object, ...]) -> Any:
-    """Run `solve(pure, *args)`, where `pure` is `fn` on `module`, and publish the variables that it returns."""
+def _lifted(solve: Pure, fn: Callable[..., object], module: object, args: tuple[object, ...]) -> Any:
+    """Run `solve(pure, named, *args)`, where `pure` is `fn` on `module`, and publish the variables that it returns."""
     if not isinstance(module, nn.Module) or module.scope is None:
         raise TypeError(
             f"the module must be a bound linen module, such as `self` or a layer made in it, but it is {module!r:.80}."
@@ -115,19 +117,25 @@ def _lifted(solve: Pure, fn: Callable[..., object], module: nn.Module, args: tup
             rngs: object,
             *args: object,
         ) -> tuple[object, Groups]:
-            def pure(variables: Groups, *args: object) -> tuple[object, Groups]:
+            def pure(variables: Groups, /, *args: object, **keywords: object) -> tuple[object, Groups]:
                 inner_scopes = make_scopes(variables, rngs)
-                return scope_function(inner_scopes, *args), repack(inner_scopes)
+                return scope_function(inner_scopes, *args, **keywords), repack(inner_scopes)
 
-            if not module.is_initializing():
-                return solve(functools.partial(pure, variables), *args)
             # Variables are created outside the trace, by the one call that a plain `init` would make.
-            created = pure(variables, *args)[1]
-            return solve(functools.partial(pure, _merged(variables, created)), *args)[0], created
+            created = pure(variables, *args)[1] if module.is_initializing() else None
+            present = variables if created is None else _merged(variables, created)
+            result, updated = solve(functools.partial(pure, present), lambda: _named(make_scopes(present, rngs)), *args)
+            return result, updated if created is None else created
 
         return lift.pack(inner, (True,), (True,), (True,))(scopes, *args)
 
     return lift_direct_transform(transform, (fn,), module, *args)
+
+
+def _named(scopes: object) -> Iterator[tuple[Name, object]]:
+    for scope in jax.tree.leaves(scopes):
+        for collection, variables in scope.variables().items():
+            yield from named_in(variables, "param" if collection == "params" else "state", "/".join(scope.path))
 
 
 def _merged(given: Groups, created: Groups) -> Groups:

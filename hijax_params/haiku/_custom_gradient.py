@@ -1,0 +1,130 @@
+"""Custom gradients whose function, rule and backward pass all use Haiku.
+
+The three get their module names and keys in that order. Each is only rehearsed, and then its names and keys are taken.
+The function alone may set state, and only then is it called for real, so otherwise it needs no derivative of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+
+from .._implicit import Arguments, Call, Name, Rule, decorate, named_in
+from .._jax.tracing import is_live
+from .._jax.types import T
+from .._param import Param, pattern_of
+from .._rules.hold import hold
+from ._rehearsal import Footprint, discarding, prepare, trace
+from ._run import NextGetter, Run, inside
+from ._train import SLOTS
+
+
+def custom_gradient(
+    fn: Callable[..., object] | None = None,
+    rule: Rule[object] | None = None,
+    *,
+    static_argnums: int | Sequence[int] = (),
+) -> Callable[..., Any]:
+    """`hp.custom_gradient` for an `fn` or a method that calls or creates modules. Its state and keys advance once.
+
+    The rule and `backward` may call or create modules and draw keys too. `apply.paths` are those of Haiku.
+
+    >>> import haiku as hk
+    >>> def reversed_gradient(apply, params, x):
+    ...     y, vjp = jax.vjp(apply, params, x)
+    ...     return y, lambda dy: vjp(-dy)
+    >>> model = hk.transform(lambda x: custom_gradient(hk.Linear(1), reversed_gradient)(x).sum())
+    >>> x = jnp.array([3.0])
+    >>> print(jax.grad(model.apply)(model.init(0, x), None, x)["linear"]["w"])
+    [[-3.]]
+    """
+    return decorate(lambda fn, rule, arguments: _HaikuCall(fn, arguments).output(rule), fn, rule, static_argnums)
+
+
+class _HaikuCall:
+    def __init__(self, fn: Callable[..., object], arguments: Arguments) -> None:
+        self._fn, self._for_real = fn, functools.partial(arguments.call, fn, *arguments.args)
+        self._footprints: list[Footprint] = []  # of each trace of `fn`. The first is that of the call
+        self._read: dict[str, jax.Array] = {}
+        self._of_rule, self._rule_draws, self._writes_refs = Footprint(), False, False
+        prepare(self._for_real)
+        self._call = Call(self._rehearse, arguments, self._named)
+        self._keys_afterwards = self._call.aux()
+
+    def output(self, rule: Rule[T]) -> T:
+        output = self._call.output(rule, functools.partial(discarding, self._after_fn))
+        if self._of_rule.created:  # a trace cannot create them for good
+            self._call.run_untraced(rule, lambda attempt: hk.switch(0, [lambda: self._after_fn(attempt)]))
+            output = self._call.output(rule, functools.partial(discarding, self._after_fn))
+        if self._footprints[0].assigned or self._writes_refs:
+            self._for_real()
+        else:
+            self._skip_fn()
+        self._of_rule.take_names()
+        if self._rule_draws:
+            hk.next_rng_key()
+        return output
+
+    def _rehearse(self, /, *args: object, **keywords: object) -> tuple[object, object]:
+        """The result of `fn`, and the state of the keys afterwards."""
+        self._footprints.append(footprint := Footprint())
+
+        def noted() -> tuple[object, object]:
+            with footprint.noted(), hk.custom_getter(self._getter):
+                return self._fn(*args, **keywords), hk.maybe_get_rng_sequence_state()
+
+        closure = trace(noted)
+        self._writes_refs |= bool(closure.written)
+        return closure(closure.read())[0]
+
+    def _getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
+        """Params were read on the way into `apply`. Under `jax.vjp(apply, ...)` the rule must see their zeros too."""
+        run = Run.current()
+        param = run and run.given(context)
+        self._read[context.full_name] = value
+        return next_getter(hold(value, pattern_of(param)) if isinstance(param, Param) else value)
+
+    def _skip_fn(self) -> None:
+        self._footprints[0].take_names()
+        if self._keys_afterwards is not None:
+            hk.replace_rng_sequence_state(self._keys_afterwards)
+
+    def _after_fn(self, attempt: Callable[[], T]) -> T:
+        """Run the rule. All its keys come from one, as those that a trace draws cannot be passed on."""
+        self._skip_fn()
+        key = hk.maybe_next_rng_key()
+        with self._of_rule.noted(), contextlib.nullcontext() if key is None else hk.with_rng(key):
+            before = _present_key()
+            result = attempt()
+            self._rule_draws |= before is not _present_key()
+        for path in self._of_rule.assigned:
+            raise TypeError(f"the rule or its backward sets the state {path!r}, which would be lost. Set it in `fn`.")
+        return result
+
+    def _named(self) -> Iterator[tuple[Name, object]]:
+        """`hk.get_params` and `hk.get_current_state` know all the paths, but lag behind inside Haiku's transforms."""
+        yield from named_in({path: x for path, x in self._read.items() if is_live(x)}, "param")
+        yield from named_in(hk.get_params(), "param")
+        state, run = discarding(_current_state), Run.current()
+        if run is not None and SLOTS in state:  # a parameter with a slot is read anew, from that and its other parts
+            yield from named_in(state.pop(SLOTS), "param")
+            yield from named_in(run.params, "param")
+        yield from named_in(state, "state")
+
+
+def _present_key() -> jax.Array | None:
+    keys = hk.maybe_get_rng_sequence_state()
+    return None if keys is None else keys[0]
+
+
+def _current_state() -> dict[str, object]:
+    state: dict[str, object] = {}
+    for module, bundle in hk.get_current_state().items():
+        with inside(module):
+            state[module] = {name: hk.get_state(name) for name in bundle}
+    return state

@@ -1,0 +1,39 @@
+"""Fixed points of functions that use Haiku's parameters, state and keys."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from .. import _implicit
+from .._jax.types import T
+from .._trees.edits import unwrap
+from ._rehearsal import prepare, rehearse
+
+
+def fixed_point(fn: Callable[[T], object], z0: T, **options: Any) -> Any:
+    """`hp.fixed_point` for an `fn` that calls or creates modules, and uses state and keys.
+
+    Each step sees the same keys and the old state, which advances once, at the solution. During `init` a solve that
+    does not converge is no error.
+
+    >>> import haiku as hk
+    >>> def solution():
+    ...     return fixed_point(lambda z: hk.get_parameter("a", [], init=jnp.zeros) * z + 1, 0.0)
+    >>> z, slope = jax.value_and_grad(hk.transform(solution).apply)({"~": {"a": jnp.array(0.5)}}, None)
+    >>> print(f"{z:.3f} {slope['~']['a']:.3f}")
+    2.000 4.000
+    """
+    return_info = options.pop("return_info", False)
+    z0 = jax.tree.map(jnp.asarray, unwrap(z0))
+    prepare(fn, z0)
+    lenient = return_info or hk.running_init()
+    found = _implicit.fixed_point(functools.partial(rehearse, fn), z0, return_info=lenient, **options)
+    result = found[0] if lenient else found
+    fn(result[0] if options.get("has_aux") else result)
+    return found if return_info else result

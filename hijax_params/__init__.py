@@ -8,6 +8,7 @@ from ._optimizer import OptimizerState, optimizer
 from ._optimizer.trainer import Trainer
 from ._param import Param
 from ._trees.edits import combine, freeze, partition, unfreeze, unwrap, wrap
+from ._trees.mapping import map
 from ._trees.sites import is_param
 from ._trees.tables import summary
 from ._trees.vectors import ravel
@@ -28,6 +29,7 @@ __all__ = [
     "hooks",
     "is_param",
     "load",
+    "map",
     "optimizer",
     "partition",
     "pruning",

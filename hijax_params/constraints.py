@@ -30,11 +30,17 @@ class Constraint(abc.ABC):
     def inverse(self, value: jax.Array) -> jax.Array:
         """From `.value` to `.raw`. It is not finite for a value outside the constraint."""
 
-    def to_raw(self, value: jax.Array) -> jax.Array:
-        """`inverse`, checked. A traced value cannot be checked, and becomes NaN or infinite if it is outside."""
+    def to_raw(self, value: jax.Array, *, on_edge: bool = False) -> jax.Array:
+        """`inverse`, checked. A traced value cannot be checked, and becomes NaN or infinite if it is outside.
+
+        `on_edge` accepts an end, which a large raw number rounds to, and gives such a number for it.
+        """
         if isinstance(self, Builtin) and jnp.iscomplexobj(value):
             raise TypeError(f"the constraint {self!r} needs real numbers, but the value is {value.dtype}.")
         raw = jnp.asarray(self.inverse(value))
+        for far in (20, 40, 110, 750) if on_edge and raw.shape == value.shape else ():
+            finite = jnp.clip(raw.real, -far, far).astype(raw.dtype)
+            raw = jnp.where(jnp.isinf(raw) & (self.forward(finite) == value), finite, raw)
         back = jnp.asarray(self.forward(raw))
         for result in (raw, back):
             if (result.shape, result.dtype) != (value.shape, value.dtype):
@@ -47,11 +53,25 @@ class Constraint(abc.ABC):
             if not valid.all():
                 raise ValueError(
                     f"the value {value[~valid].ravel()[0]} is outside the constraint {self!r}, or on its edge. "
-                    "Start strictly inside it."
+                    "Start strictly inside it, or use bounds=(lo, hi), which a value may reach."
                 )
+            self._check_precision(value, back)
             if not isinstance(self, Builtin) and raw.size > 1:
                 self._check_entrywise(raw, back)
         return raw
+
+    def _check_precision(self, value: jax.Array, back: jax.Array) -> None:
+        """A sigmoid or a softplus measures from an end, so a value that is small beside that end loses its digits."""
+        size, error = jnp.abs(value), jnp.abs(back - value)
+        largest = jnp.max(size, initial=0)
+        lost = (error > math.sqrt(jnp.finfo(value.dtype).eps) * jnp.maximum(size, 1)) | (largest > 0) & (
+            error > largest / 20
+        )
+        if lost.any():
+            raise ValueError(
+                f"the constraint {self!r} cannot hold the {value.dtype} value {value[lost].ravel()[0]!s}: it would "
+                f"become {back[lost].ravel()[0]!s}. Use bounds=(lo, hi), which keeps the value itself."
+            )
 
     def _check_entrywise(self, raw: jax.Array, value: jax.Array) -> None:
         """Moving some entries must leave the others alone, or masks and `covariance` would be silently wrong."""
@@ -60,7 +80,7 @@ class Constraint(abc.ABC):
             if jnp.any((self.forward(jnp.where(moved, raw + 0.5, raw)) != value) & ~moved):
                 raise ValueError(
                     f"the constraint {self!r} mixes entries, but it must act on each one alone. For an ordering or "
-                    "a simplex, keep the Param unconstrained and apply the function in the model."
+                    "a simplex, use hp.Derived or hp.derived.simplex."
                 )
 
     def _round_trips(self, value: jax.Array, back: jax.Array) -> jax.Array | bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +15,28 @@ from jax.typing import ArrayLike
 from .._jax.dtypes import at_least_32_bits
 from .._jax.runtime_error import raise_if
 from .._jax.types import T
-from .._param import Param
-from .._trees.sites import Sites
-from .._trees.vectors import ravel
+from .._param import Param, by_value
+from .._trees.sites import Site, Sites
+from .._trees.vectors import Unravel, ravel
+from ..constraints import Constraint
 
 Entry = tuple[str, tuple[int, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tangent(Constraint):
+    """A constraint's value and slope, with no curvature. Near an end, its curvature would drown the likelihood's."""
+
+    constraint: Constraint
+    is_flat: bool = False
+
+    def forward(self, raw: jax.Array) -> jax.Array:
+        here = jax.lax.stop_gradient(raw)
+        value, slope = jax.jvp(self.constraint.forward, (here,), (jnp.ones_like(here),))
+        return value if self.is_flat else value + slope * (raw - here)
+
+    def inverse(self, value: jax.Array) -> jax.Array:
+        return self.constraint.inverse(value)
 
 
 def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
@@ -27,15 +46,24 @@ def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     to `hp.ravel(tree)[1].entries[i]`. Held entries count as known exactly. Hooks are ignored.
 
     A Hessian that is singular, indefinite or not finite raises `np.linalg.LinAlgError`, which names the parameters
-    involved. Under `jit` the same message comes in JAX's own runtime error.
+    involved. Under `jit` the same message comes in JAX's own runtime error, where the backend passes it on, and
+    the result is NaN.
 
     >>> fit = {"mean": 1.0, "offset": hp.Param(0.0, frozen=True)}
     >>> print(hp.covariance(lambda p: ((p["mean"] + p["offset"] - 1) / 0.5) ** 2 / 2, fit))
     [[0.25]]
     """
     sites = Sites(tree)
-    hooked = [site for site in sites.parameters if isinstance(site.leaf, Param) and site.leaf.hook is not None]
-    raw, unravel = ravel(sites.map(lambda site: site.leaf.replace(hook=None), hooked))
+    params = [site for site in sites.parameters if isinstance(site.leaf, Param)]
+
+    def raveled(stand_in: Callable[[Constraint], Constraint]) -> tuple[jax.Array, Unravel[T]]:
+        def changed(site: Site) -> Param:
+            param = by_value(site.leaf)
+            return param.replace(raw=param.raw, hook=None, constraint=param.constraint and stand_in(param.constraint))
+
+        return ravel(sites.map(changed, params))
+
+    raw, unravel = raveled(_Tangent)
     if jnp.iscomplexobj(raw):
         names = _names(
             [entry for entry, dtype in zip(unravel.entries, unravel.dtypes, strict=True) if dtype.kind == "c"]
@@ -44,17 +72,20 @@ def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     if not raw.size:
         return jnp.zeros((0, 0), raw.dtype)
 
-    def objective(raw: jax.Array) -> jax.Array:
+    def objective(raw: jax.Array, unravel: Unravel[T] = unravel) -> jax.Array:
         result = jnp.asarray(nll(unravel(raw)))
         if result.shape:
             raise TypeError(f"`nll` must return one number, but it returned shape {result.shape}. Sum over the data.")
         return result
 
     def slopes(raw: jax.Array) -> jax.Array:  # a constraint acts on each entry alone
-        return jax.jvp(unravel.values, (raw,), (jnp.ones_like(raw),))[1]
+        return jax.jvp(raveled(lambda constraint: constraint)[1].values, (raw,), (jnp.ones_like(raw),))[1]
 
-    hessian, gradient = jax.jacfwd(lambda raw: (jax.grad(objective)(raw),) * 2, has_aux=True)(raw)
-    slope, bend = jax.jvp(slopes, (raw,), (jnp.ones_like(raw),))
+    hessian = jax.hessian(objective)(raw)
+    slope, bend, gradient = jnp.ones_like(raw), jnp.zeros_like(raw), jnp.zeros_like(raw)
+    if any(site.leaf.constraint for site in params):
+        slope, bend = jax.lax.stop_gradient(jax.jvp(slopes, (raw,), (jnp.ones_like(raw),)))
+        gradient = jax.grad(objective)(raw, raveled(functools.partial(_Tangent, is_flat=True))[1])
     eps = max(float(jnp.finfo(dtype).eps) for dtype in set(unravel.dtypes))
     inverse, failed, details = _invert(hessian, gradient, slope, bend, eps)
     return raise_if(failed, lambda *details: _explain(unravel.entries, *details), details, inverse)
@@ -66,7 +97,7 @@ def _invert(
 ) -> tuple[Any, Any, tuple[Any, ...]]:
     """From derivatives with respect to `.raw`, and those of `.value`, to the inverse Hessian in `.value`."""
     hessian, gradient, slope, bend = map(at_least_32_bits, (hessian, gradient, slope, bend))
-    # The constraint's own curvature is no part of the likelihood's. It vanishes only at the exact minimum.
+    # `gradient` is that of direct reads of `.raw`, which is a curved function of the value.
     hessian = (hessian + hessian.T) / 2 - jnp.diag(gradient * bend / slope)
     finite = jnp.isfinite(hessian)
 
@@ -97,7 +128,7 @@ def _explain(
         involved = ~finite.all(axis=1) if finite.diagonal().all() else ~finite.diagonal()
         message = (
             f"is not finite at {names(involved)}. Check `nll` for NaN there, and freeze a parameter that has reached "
-            "the edge of its constraint."
+            "the edge of its constraint, or give it bounds= instead."
         )
     elif curvatures[0] < -noise:
         message = (

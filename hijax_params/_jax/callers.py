@@ -5,7 +5,10 @@ flag or a static mask never asks.
 
 | who flattens | who asks | why |
 |---|---|---|
-| JAX itself | hijax storage | much of JAX takes no hijax value, so it gets the ordinary array |
+| JAX itself, Equinox | hijax storage | they refuse or skip a hijax value, so they get the ordinary array |
+| `jax.tree.map` | dynamic masks | its function must move a mask, and must not compute with it |
+| `jax.tree.map` | hijax storage, with a hook | the result has the hook, which must not run twice |
+| `optax.apply_updates` | dynamic masks | it only adds, which saves finding that out |
 | `jax.grad` or a Jacobian | ref storage | JAX refuses a Ref in words that do not mention `Trainer` |
 | `stop_gradient`, collectives | ref storage | they map over leaves, and would skip or refuse a Ref |
 | `custom_jvp`, `custom_vjp`, `associative_scan` | hooks, constraints, Refs | code for arrays needs `.value` |
@@ -20,9 +23,11 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.scipy.sparse.linalg
+import optax
 from jax._src import hijax
 
 from .tracing import JAX_VERSION
@@ -34,18 +39,57 @@ _CUSTOM = (jax.custom_jvp, jax.custom_vjp, hijax.custom_vjp3, getattr(hijax, "cu
 _READERS = {inspect.unwrap(f).__code__ for f in (jax.lax.associative_scan, *(kind.__call__ for kind in _CUSTOM))}
 _LEAFWISE = {f.__globals__["__name__"] for f in (inspect.unwrap(jax.lax.stop_gradient), inspect.unwrap(jax.lax.psum))}
 _CONSTRAIN = inspect.unwrap(jax.lax.with_sharding_constraint).__code__
+_MAPS = {
+    f.__code__ for f in (jax.tree.map, jax.tree.map_with_path, jax.tree_util.tree_map, jax.tree_util.tree_map_with_path)
+}
+_SOLVERS = jax.scipy.sparse.linalg.cg.__globals__["__name__"]
 
 
 class Caller(NamedTuple):
-    is_jax: bool  # a function of JAX, and not somebody who uses its tree utilities
-    is_derivative: bool
-    needs_arrays: bool  # it applies a primitive to each leaf
-    reader: FrameType | None  # a call that hands its arguments to somebody's function for arrays
+    """`frame` is the code that flattens, directly or by a tree utility. `chain` is JAX's own calls from there out."""
 
-    def takes_for_array(self, node: object) -> bool:
-        variables = self.reader.f_locals if self.reader else {}
-        arguments = variables.get("args", variables.get("elems"))
-        return any(x is node for x in jax.tree.leaves(arguments, is_leaf=lambda x: type(x) is type(node)))
+    frame: FrameType
+    utilities: list[FrameType]
+    chain: list[FrameType]
+
+    @property
+    def is_jax(self) -> bool:
+        return bool(self.chain)
+
+    @property
+    def is_equinox(self) -> bool:
+        return _module(self.frame).startswith("equinox.")
+
+    @property
+    def is_derivative(self) -> bool:
+        return self.is_jax and self.frame.f_code.co_name in _DERIVATIVES
+
+    @property
+    def needs_arrays(self) -> bool:
+        """Whether it is one of JAX's functions that apply a primitive to each leaf."""
+        return _module(self.frame) in _LEAFWISE or self.frame.f_code is _CONSTRAIN
+
+    @property
+    def is_map(self) -> bool:
+        """Whether a map that may compute is taking its own trees apart. JAX's do not compute, except in its solvers."""
+        if not self.utilities or self.utilities[-1].f_code not in _MAPS:
+            return False
+        is_mapped_function = any(
+            frame.f_code.co_name == "<genexpr>" for frame in self.utilities
+        )  # one in C++, as jit is
+        return not is_mapped_function and (not self.is_jax or _module(self.frame) == _SOLVERS)
+
+    @property
+    def is_apply_updates(self) -> bool:
+        return self.frame.f_code is optax.apply_updates.__code__
+
+    def reader(self) -> tuple[Any, tuple[object, ...]] | None:
+        """The custom derivative that is being called, or None for `associative_scan`, and its arguments."""
+        for frame in self.chain:
+            if frame.f_code in _READERS:
+                variables = frame.f_locals
+                return (variables["self"], variables["args"]) if "self" in variables else (None, (variables["elems"],))
+        return None
 
 
 def flattener() -> Caller:
@@ -64,19 +108,17 @@ def _module(frame: FrameType) -> str:
 
 
 def _flattener() -> Caller:
-    in_jax: list[FrameType] = []  # the calls since the last one that is neither JAX's nor ours, innermost first
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = _module(frame)
-        if module.startswith("jax._src."):
-            in_jax += [] if module in _TREE_UTILITIES else [frame]
-        elif in_jax or not module.startswith(_OURS):
-            break
+    frame, utilities, chain = sys._getframe(1), [], []
+    while frame.f_back and _module(frame).startswith(_OURS):
         frame = frame.f_back
-    if not in_jax:
-        return Caller(False, False, False, None)
-    code, reader = in_jax[0].f_code, next((frame for frame in in_jax if frame.f_code in _READERS), None)
-    return Caller(True, code.co_name in _DERIVATIVES, _module(in_jax[0]) in _LEAFWISE or code is _CONSTRAIN, reader)
+    while frame.f_back and _module(frame) in _TREE_UTILITIES:
+        utilities.append(frame)
+        frame = frame.f_back
+    outer: FrameType | None = frame
+    while outer and _module(outer).startswith("jax._src."):
+        chain.append(outer)
+        outer = outer.f_back
+    return Caller(frame, utilities, chain)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -98,14 +140,20 @@ def _first_surprise() -> str | None:
     forward.defjvp(lambda x, t: (*x, *t))
     reverse.defvjp(lambda x: (x, None), lambda _, g: (g,))
     probe = _Probe()
-    checks: dict[str, tuple[Callable[[_Probe], object], Callable[[Caller], bool]]] = {
-        "jax.tree.leaves": (jax.tree.leaves, lambda caller: not caller.is_jax),
-        "jax.vmap": (jax.vmap(lambda x: x), lambda caller: caller == (True, False, False, None)),
-        "jax.grad": (jax.grad(lambda x: x), lambda caller: caller.is_derivative),
+
+    def is_read(caller: Caller) -> bool:
+        return (call := caller.reader()) is not None and call[1][0] is probe
+
+    checks: dict[str, tuple[Callable[..., object], Callable[[Caller], bool]]] = {
+        "jax.tree.leaves": (jax.tree.leaves, lambda caller: not (caller.is_jax or caller.is_map)),
+        "jax.tree.map": (functools.partial(jax.tree.map, id), lambda caller: caller.is_map and not caller.is_jax),
+        "apply_updates": (functools.partial(optax.apply_updates, updates=0), lambda caller: caller.is_apply_updates),
+        "jax.vmap": (jax.vmap(id), lambda caller: caller.is_jax and not (caller.is_derivative or caller.is_map)),
+        "jax.grad": (jax.grad(id), lambda caller: caller.is_derivative),
         "stop_gradient": (jax.lax.stop_gradient, lambda caller: caller.needs_arrays),
-        "associative_scan": (functools.partial(jax.lax.associative_scan, max), lambda c: c.takes_for_array(probe)),
-        "jax.custom_jvp": (forward, lambda caller: caller.takes_for_array(probe)),
-        "jax.custom_vjp": (reverse, lambda caller: caller.takes_for_array(probe)),
+        "associative_scan": (functools.partial(jax.lax.associative_scan, max), is_read),
+        "jax.custom_jvp": (forward, is_read),
+        "jax.custom_vjp": (reverse, is_read),
     }
     for name, (function, is_expected) in checks.items():
         try:

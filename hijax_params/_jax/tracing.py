@@ -51,6 +51,10 @@ def outwards(trace: object) -> Iterator[object]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def is_inside_derivative() -> bool:
+    return any(isinstance(trace, ad.JVPTrace | ad.LinearizeTrace) for trace in outwards(current_trace()))
+
+
 def staging_trace(trace: object) -> object:
     """The innermost `jit`, `scan`, `cond` or the like around `trace`: code there runs once, to be compiled."""
     return next((each for each in outwards(trace) if isinstance(each, partial_eval.DynamicJaxprTrace)), None)

@@ -15,7 +15,7 @@ from .param import Param
 
 
 def _to_bytes(rules: Rules) -> bytes:
-    fields = encoding.encode(rules, None, lambda _, x: [x.shape, base64.b64encode(np.packbits(x)).decode()])
+    fields = encoding.encode(rules, None, _stored)
     for kind, name in encoding.own_functions(fields).items():
         raise TypeError(
             f"the {kind} {name} is your own function, which cannot be serialized. Use a built-in {kind}, "
@@ -24,7 +24,13 @@ def _to_bytes(rules: Rules) -> bytes:
     return json.dumps(fields).encode()
 
 
-def _array(stored: list) -> np.ndarray:
+def _stored(field: str, array: np.ndarray) -> object:
+    return [array.shape, base64.b64encode(np.packbits(array)).decode()] if field == "mask" else {"list": array.tolist()}
+
+
+def _array(stored: list | dict) -> np.ndarray:
+    if isinstance(stored, dict):
+        return np.array(stored["list"])
     shape, bits = stored[-2:]
     return np.unpackbits(np.frombuffer(base64.b64decode(bits), np.uint8), count=math.prod(shape)).reshape(shape)
 

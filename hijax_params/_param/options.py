@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from .._jax.arraylike import ArrayLike, read
+from .._rules.bounds import Bounds, BoundsLike
 from .._rules.hooked import Hook
 from .._rules.masks import MaskLike
 from .._rules.rules import Rules, as_flag
@@ -29,6 +30,7 @@ class Options(TypedDict, total=False):
     hook: Hook | None
     constraint: Constraint | None
     storage: StorageName
+    bounds: BoundsLike | None
 
 
 OPTIONS = tuple(Options.__annotations__)
@@ -41,7 +43,12 @@ def check_option_names(options: Mapping[str, object]) -> None:
 
 
 def checked_rules(
-    frozen: bool, dynamic_mask: bool, hook: Hook | None, constraint: Constraint | None, storage: str
+    frozen: bool,
+    dynamic_mask: bool,
+    hook: Hook | None,
+    constraint: Constraint | None,
+    storage: str,
+    bounds: BoundsLike | None,
 ) -> Rules:
     if hook is not None and not callable(hook):
         raise TypeError(f"hook={hook!r} is not a function. Pass one from cotangent to cotangent, or see hp.hooks.")
@@ -53,7 +60,10 @@ def checked_rules(
     for name, option in (("hook", hook), ("constraint", constraint), ("storage", storage)):
         if not isinstance(option, Hashable):
             raise TypeError(f"{name}={option!r} must be hashable, because it is static. Wrap it in a plain function.")
-    return Rules.of(storage, as_flag(frozen, "frozen"), None, as_flag(dynamic_mask, "dynamic_mask"), hook, constraint)
+    if bounds is not None and constraint is not None:
+        raise ValueError("a Param takes bounds= or constraint=, not both. Pass None for the one that is to go.")
+    flags = as_flag(frozen, "frozen"), None, as_flag(dynamic_mask, "dynamic_mask")
+    return Rules.of(storage, *flags, hook, constraint, None if bounds is None else Bounds.of(bounds))
 
 
 def as_array(value: Any) -> jax.Array:
@@ -85,3 +95,12 @@ def in_dtype(value: Value, dtype: DTypeLike) -> jax.Array:
 
 def to_raw(value: jax.Array, constraint: Constraint | None) -> jax.Array:
     return value if constraint is None or isinstance(value, jax.ShapeDtypeStruct) else constraint.to_raw(value)
+
+
+def raw_for(value: jax.Array, rules: Rules, *, is_saved: bool = False) -> jax.Array:
+    """The raw numbers of `value`, which is checked. One that `is_saved` may have reached the edge of a constraint."""
+    if rules.bounds is not None:
+        return rules.bounds.admit(value)
+    if is_saved and rules.constraint is not None and not isinstance(value, jax.ShapeDtypeStruct):
+        return rules.constraint.to_raw(value, on_edge=True)
+    return to_raw(value, rules.constraint)

@@ -20,13 +20,25 @@ from .._jax import callers, tracing
 from .._jax.arraylike import ArrayLike, read
 from .._jax.operands import accept_as_operand
 from .._jax.types import Booleans, Shape
+from .._rules.bounds import BoundsLike
 from .._rules.builtin import Builtin
 from .._rules.hooked import Hook, hooked_read
 from .._rules.masks import MaskLike, as_booleans, broadcasts
 from .._rules.rules import NOTHING, Rules, as_flag
-from .._storage import Leaves, Storage, storage_for
+from .._storage import Leaves, StandIn, Storage, storage_for
 from ..constraints import Constraint
-from .options import OPTIONS, Options, StorageName, Value, as_array, check_option_names, checked_rules, in_dtype, to_raw
+from . import crossing, releasing
+from .options import (
+    OPTIONS,
+    Options,
+    StorageName,
+    Value,
+    as_array,
+    check_option_names,
+    checked_rules,
+    in_dtype,
+    raw_for,
+)
 from .printing import param_repr
 
 
@@ -41,6 +53,7 @@ class Param(ArrayLike):
         hook: a function from cotangent to cotangent, applied to each read in reverse mode. See `hp.hooks`.
         constraint: `.value` is then a function of the unconstrained `.raw`. See `hp.constraints`.
         storage: "array", "hijax", "ref" or "compact".
+        bounds: `(lo, hi)`, closed, for each entry. `hp.optimizer` and `hp.Trainer` project each step into them.
 
     A gradient is a Param too. Read it with `.raw`:
 
@@ -52,7 +65,7 @@ class Param(ArrayLike):
     # `_unguarded` and `_trace` are set by the constructor and by assignments only: unflatten must stay cheap.
     __slots__ = ("__weakref__", "_flat", "_stored", "_trace", "_unguarded")
     _stored: tuple[Leaves, Rules]
-    _flat: tuple[Leaves, Rules]  # the same, so that flattening needs no call into Python. Unset, it calls `_flatten`
+    _flat: tuple[Leaves, Rules | StandIn]  # the same, so that flattening calls no Python. Unset, it calls `_flatten`
 
     def __init__(
         self,
@@ -64,15 +77,18 @@ class Param(ArrayLike):
         hook: Hook | None = None,
         constraint: Constraint | None = None,
         storage: StorageName = "array",
+        bounds: BoundsLike | None = None,
     ) -> None:
-        rules = checked_rules(frozen, dynamic_mask, hook, constraint, storage)
-        self._start(*storage_for(rules).pack(to_raw(as_array(value), constraint), rules, mask))
+        rules = checked_rules(frozen, dynamic_mask, hook, constraint, storage, bounds)
+        self._start(*storage_for(rules).pack(raw_for(as_array(value), rules), rules, mask), None)
 
-    def _start(self, leaves: Leaves, rules: Rules) -> Param:
+    def _start(self, leaves: Leaves, rules: Rules, before: Rules | None) -> Param:
         self._trace = tracing.current_trace()
-        return self._set(leaves, rules)
+        return self._set(leaves, rules, before)
 
-    def _set(self, leaves: Leaves, rules: Rules) -> Param:
+    def _set(self, leaves: Leaves, rules: Rules, before: Rules | None) -> Param:
+        if rules is not before:
+            releasing.note_rules(leaves, rules)
         self._stored, self._unguarded = (storage_for(rules).guard(leaves, rules), rules), leaves
         if rules.is_plain:
             self._flat = self._stored
@@ -96,7 +112,7 @@ class Param(ArrayLike):
                     'Use storage="ref" to assign in place, or pass the Param in and return it, '
                     "or make a new one with p.replace(...)."
                 )
-        self._set(leaves, rules)
+        self._set(leaves, rules, self._rules)
 
     @property
     def _leaves(self) -> Leaves:
@@ -131,7 +147,7 @@ class Param(ArrayLike):
 
     @value.setter
     def value(self, value: Value) -> None:
-        self.raw = to_raw(self._conform(value, self.shape), self.constraint)
+        self.raw = raw_for(self._conform(value, self.shape), self._rules)
 
     def _present(self, raw: jax.Array, trainable: Booleans | None) -> jax.Array:
         hook, constraint = self._rules.hook, self._rules.constraint
@@ -152,8 +168,8 @@ class Param(ArrayLike):
         return jnp.asarray(self.value)
 
     def _shortcut(self, method: Callable[..., jax.Array | None], operand: object) -> jax.Array | None:
-        """Let the storage read a part of the value. A user's own hook expects the whole value's cotangent."""
-        if self.hook is not None and not isinstance(self.hook, Builtin):
+        """Let the storage read a part of the value. A user's own hook or constraint expects all of it."""
+        if not all(isinstance(function, Builtin | None) for function in (self.hook, self.constraint)):
             return None
         trainable = NOTHING if self._rules.frozen else None
         return method(self._leaves, self._rules, operand, lambda raw: self._present(raw, trainable))
@@ -169,7 +185,14 @@ class Param(ArrayLike):
 
     def __setitem__(self, index: object, value: Value) -> None:
         raw = jnp.asarray(self._storage.unpack(self._source, self._rules))
-        self.raw = raw.at[index].set(to_raw(self._conform(value, None), self.constraint))
+        part = self._conform(value, None)
+        if self.constraint or self._rules.bounds:  # their ends may differ by entry, so they need the whole shape
+            inside = self.constraint.forward(jnp.zeros_like(raw)) if self.constraint else jnp.clip(raw, *self._ends())
+            part = raw_for(inside.at[index].set(part), self._rules)[index]
+        self.raw = raw.at[index].set(part)
+
+    def _ends(self) -> list[np.ndarray]:
+        return [np.broadcast_to(end, self.shape) for end in self._rules.bounds.ends(self)] if self._rules.bounds else []
 
     def _conform(self, value: Value, shape: Shape | None) -> jax.Array:
         """An assigned value, in this Param's dtype and broadcast to `shape`."""
@@ -192,7 +215,9 @@ class Param(ArrayLike):
 
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
-        self._assign(*self._storage.with_frozen(self._source, self._rules, as_flag(frozen, "frozen")))
+        frozen = as_flag(frozen, "frozen")
+        source = releasing.source_for(self._source, self._rules, {"frozen": frozen})
+        self._assign(*self._storage.with_frozen(source, self._rules, frozen))
 
     @property
     def mask(self) -> Booleans | None:
@@ -201,7 +226,8 @@ class Param(ArrayLike):
 
     @mask.setter
     def mask(self, mask: MaskLike | None) -> None:
-        self._assign(*self._storage.with_mask(self._source, self._rules, mask))
+        source = releasing.source_for(self._source, self._rules, {"mask": mask})
+        self._assign(*self._storage.with_mask(source, self._rules, mask))
 
     @property
     def trainable(self) -> Booleans:
@@ -222,6 +248,11 @@ class Param(ArrayLike):
     @property
     def constraint(self) -> Constraint | None:
         return self._rules.constraint
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """`(lo, hi)`, which broadcast against the value, or None."""
+        return self._rules.bounds and self._rules.bounds.pair
 
     @property
     def storage(self) -> StorageName:
@@ -258,23 +289,26 @@ class Param(ArrayLike):
             options.get("hook", old.hook),
             options.get("constraint", old.constraint),
             name,
+            options.get("bounds", self.bounds),
         )
-        if value is None and raw is None and storage_for(new) is storage and new.constraint == old.constraint:
-            leaves, rules = storage.fork(self._source), new.replace(frozen=old.frozen, mask=old.mask)
+        source = releasing.source_for(self._source, old, options)
+        keeps_numbers = new.constraint == old.constraint and new.bounds in (None, old.bounds)
+        if value is None and raw is None and storage_for(new) is storage and keeps_numbers:
+            leaves, rules = storage.fork(source), new.replace(frozen=old.frozen, mask=old.mask)
             if "mask" in options:
                 leaves, rules = storage.with_mask(leaves, rules, options["mask"])
             if "frozen" in options:
                 leaves, rules = storage.with_frozen(leaves, rules, new.frozen)
-            return object.__new__(Param)._start(leaves, rules)
+            return object.__new__(Param)._start(leaves, rules, old)
 
         if value is not None:
-            raw = to_raw(as_array(value), new.constraint)
+            raw = raw_for(as_array(value), new)
         elif raw is not None:
             raw = as_array(raw)
         else:
-            raw = storage.unpack(self._source, old)
-            if new.constraint != old.constraint:
-                raw = to_raw(raw if old.constraint is None else old.constraint.forward(raw), new.constraint)
+            raw = storage.unpack(source, old)
+            if not keeps_numbers:
+                raw = raw_for(raw if old.constraint is None else old.constraint.forward(raw), new)
         frozen = options.get("frozen", self.frozen)
         mask = options["mask"] if "mask" in options else self.mask  # noqa: SIM401  (the old one may be unreadable)
         if self._is_in_place and any(isinstance(x, tracing.Tracer) for x in (frozen, mask)):
@@ -283,14 +317,14 @@ class Param(ArrayLike):
             new = new.replace(frozen=False, dynamic_mask=True)
         else:
             new = new.replace(frozen=as_flag(frozen, "frozen"))
-        return object.__new__(Param)._start(*storage_for(new).pack(raw, new, mask))
+        return object.__new__(Param)._start(*storage_for(new).pack(raw, new, mask), old)
 
     def copy(self) -> Param:
         """A Param with the same rules and numbers that shares nothing mutable with this one."""
         return self.replace(raw=self.raw) if self._is_in_place else copy.copy(self)
 
     def __copy__(self) -> Param:
-        return object.__new__(Param)._start(self._source, self._rules)
+        return object.__new__(Param)._start(self._source, self._rules, self._rules)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Param:
         return self.replace(raw=copy.deepcopy(self.raw, memo))
@@ -306,16 +340,14 @@ class Param(ArrayLike):
         def __getattr__(self, name: str) -> object:
             return self._flatten() if name == "_flat" else object.__getattribute__(self, name)
 
-    def _flatten(self) -> tuple[Leaves, Rules]:
+    def _flatten(self) -> tuple[Leaves, Rules | StandIn]:
         """Flattening, for a Param whose leaves depend on who asks."""
         leaves, rules = self._stored
         if not all(map(tracing.is_live, leaves)):
             return self._stored
         if rules.hook or rules.constraint or self._is_in_place:
             caller = callers.flattener()
-            if caller.takes_for_array(self) or (caller.needs_arrays and self._is_in_place):
-                # A rule for arrays would put tangents through the constraint, and skip or repeat the hook. So this
-                # is the read, and the caller gets its result.
+            if crossing.is_read(self, caller) or (self._is_in_place and caller.needs_arrays):
                 storage = "array" if self._is_in_place else self.storage
                 return self.replace(self.value, hook=None, constraint=None, storage=storage)._flat
         return self._storage.flatten(leaves, rules)
@@ -326,26 +358,31 @@ def from_raw(raw: Value, options: Mapping[str, Any]) -> Param:
     return Param(raw).replace(raw=raw, **options)
 
 
-def from_leaves(rules: Rules, leaves: Leaves) -> Param:
+def from_leaves(rules: Rules | StandIn, leaves: Leaves) -> Param:
     """Unflatten. jit calls this for each Param that it returns, at each call."""
     param = _new(Param)
     if rules.is_plain and type(leaves[0]) is _CONCRETE_ARRAY:
-        param._flat = param._stored = leaves, rules
+        param._flat = param._stored = leaves, rules  # type: ignore[assignment]
         return param
+    if isinstance(rules, StandIn):
+        leaves, rules = rules.restore(leaves), rules.rules
     storage, leaves = storage_for(rules), tuple(leaves)
     if all(map(tracing.is_live, leaves)):
         if tracing.is_gradient_input(leaves[0]):
             storage.trainable(leaves, rules)  # a mask that vmap or scan has sliced away must not pass for no mask
         leaves = storage.guard(leaves, rules)
+        if releasing.is_cut(leaves, rules):
+            param._unguarded = releasing.Cut(leaves)
     param._stored = leaves, rules
     if rules.is_plain:
         param._flat = param._stored
     return param
 
 
-def _flatten_with_keys(param: Param) -> tuple[list[tuple[object, object]], Rules]:
+def _flatten_with_keys(param: Param) -> tuple[list[tuple[object, object]], Rules | StandIn]:
     leaves, rules = param._flat
-    return list(zip(map(jax.tree_util.GetAttrKey, storage_for(rules).keys), leaves, strict=True)), rules
+    keys = storage_for(rules.rules if isinstance(rules, StandIn) else rules).keys
+    return list(zip(map(jax.tree_util.GetAttrKey, keys), leaves, strict=True)), rules
 
 
 _new, _CONCRETE_ARRAY = object.__new__, tracing.CONCRETE_ARRAY

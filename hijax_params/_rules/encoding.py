@@ -13,6 +13,7 @@ import numpy as np
 
 from .._jax.types import Shape
 from . import builtin
+from .bounds import Bounds
 from .masks import StaticMask
 from .rules import Rules
 
@@ -33,6 +34,9 @@ def encode(rules: Rules, shape: Shape | None, store: Callable[[str, np.ndarray],
         fields["mask"] = store("mask", rules.mask.array)
         if rules.mask.value_shape != shape:
             fields["mask_for"] = rules.mask.value_shape
+    if rules.bounds is not None:
+        ends = np.stack(rules.bounds.pair)
+        fields["bounds"] = {"ends": store("bounds", ends)} if rules.bounds.shape else [repr(float(x)) for x in ends]
     return fields
 
 
@@ -43,6 +47,8 @@ def decode(fields: Mapping[str, Any], shape: Shape, fetch: Callable[[Any], np.nd
         options[name] = own[name] if name in own else fields.get(name) and builtin.named(*fields[name])
     if fields.get("mask") is not None:
         options["mask"] = StaticMask.of(fetch(fields["mask"]), tuple(fields.get("mask_for", shape)))
+    if bounds := fields.get("bounds"):
+        options["bounds"] = Bounds.of(list(fetch(bounds["ends"]) if isinstance(bounds, dict) else map(float, bounds)))
     return Rules.of(**options)
 
 

@@ -112,3 +112,24 @@ mlir.register_lowering(hold_p, lambda context, x, *mask, known: [x])
 ad.primitive_jvps[hold_p] = _jvp
 ad.primitive_transposes[hold_p] = lambda cotangent, x, *mask, known: [cotangent, *[None] * len(mask)]
 batching.primitive_batchers[hold_p] = _batch
+
+
+_refuse_p = Primitive("refuse_derivative")
+
+
+def refuse_derivative(x: T, message: str) -> T:
+    """Return `x`. A derivative that reaches it, now or later, raises a TypeError with `message`."""
+    return _refuse_p.bind(x, message=message) if isinstance(x, Tracer) else x
+
+
+def _refuse(primals: list[jax.Array], tangents: list[object], *, message: str) -> tuple[jax.Array, object]:
+    if not isinstance(tangents[0], ad.Zero):
+        raise TypeError(message)
+    return refuse_derivative(primals[0], message), tangents[0]
+
+
+_refuse_p.def_impl(lambda x, *, message: x)
+_refuse_p.def_abstract_eval(lambda x, *, message: x)
+mlir.register_lowering(_refuse_p, lambda context, x, *, message: [x])
+ad.primitive_jvps[_refuse_p] = _refuse
+batching.defvectorized(_refuse_p)

@@ -14,6 +14,7 @@ import numpy as np
 from .._jax.tracing import Tracer
 from .._jax.types import Booleans, Shaped
 from . import slicing
+from .bounds import Bounds
 from .masks import StaticMask
 
 if TYPE_CHECKING:
@@ -37,12 +38,15 @@ class Rules:
     dynamic_mask: bool
     hook: Hook | None
     constraint: Constraint | None
+    bounds: Bounds | None
     is_plain: bool = dataclasses.field(init=False)  # whether the leaves are the same whoever flattens the Param
 
     _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Rules]] = weakref.WeakValueDictionary()
 
     def __post_init__(self) -> None:
-        is_plain = (self.storage, self.dynamic_mask) not in CALLER_DEPENDENT and self.hook is self.constraint is None
+        is_plain = (self.storage, self.dynamic_mask) not in CALLER_DEPENDENT and not (
+            self.hook or self.constraint or self.bounds
+        )
         object.__setattr__(self, "is_plain", is_plain)
 
     @classmethod
@@ -54,8 +58,9 @@ class Rules:
         dynamic_mask: bool = False,
         hook: Hook | None = None,
         constraint: Constraint | None = None,
+        bounds: Bounds | None = None,
     ) -> Rules:
-        fields = (storage, frozen, mask, dynamic_mask, hook, constraint)
+        fields = (storage, frozen, mask, dynamic_mask, hook, constraint, bounds)
         return cls._interned.get(fields) or cls._interned.setdefault(fields, cls(*fields))
 
     def fields(self) -> dict[str, Any]:
@@ -63,7 +68,7 @@ class Rules:
 
     def options(self) -> dict[str, Any]:
         """The same as the keywords of Param."""
-        return self.fields() | {"mask": None if self.mask is None else self.mask.array}
+        return self.fields() | {"mask": self.mask and self.mask.array, "bounds": self.bounds and self.bounds.pair}
 
     def replace(self, **changes: Any) -> Rules:
         return Rules.of(**(self.fields() | changes))

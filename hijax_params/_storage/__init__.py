@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from .._rules.rules import CALLER_DEPENDENT, Rules
 from .array import ArrayStorage
-from .base import Leaves, Storage
+from .base import Leaves, StandIn, Storage
 from .compact import CompactStorage
 from .dynamic import DynamicMaskStorage
 from .hijax import HijaxStorage
 from .ref import RefStorage
 
-__all__ = ["NAMES", "Leaves", "Storage", "storage_for", "takes_dynamic_masks"]
+__all__ = ["NAMES", "Leaves", "StandIn", "Storage", "storage_for", "takes_dynamic_masks"]
 
 _REF = RefStorage()
 

@@ -21,6 +21,27 @@ Leaves = tuple[Any, ...]  # arrays, or whatever `jax.tree.map` has put there: No
 Present = Callable[[jax.Array], jax.Array]  # from raw numbers to what the model sees
 
 
+class StandIn(abc.ABC):
+    """Aux data that equals `rules`, for leaves that were changed for one caller and must be changed back."""
+
+    is_plain = False
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+
+    @abc.abstractmethod
+    def restore(self, leaves: Leaves) -> Leaves: ...
+
+    def __eq__(self, other: object) -> bool:
+        return self.rules is (other.rules if isinstance(other, StandIn) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.rules)
+
+    def __repr__(self) -> str:
+        return repr(self.rules)
+
+
 class Storage(abc.ABC):
     keys: tuple[str, ...] = ("value",)  # the names of the leaves in key paths
     packs_trainable = False  # whether the trainable entries are a leaf of their own, which needs a static mask
@@ -72,7 +93,7 @@ class Storage(abc.ABC):
         """Booleans that broadcast against the value, or None if nothing is held."""
         return rules.trainable(self.like(leaves))
 
-    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules]:
+    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules | StandIn]:
         """What JAX gets. A storage that overrides this may ask who is calling."""
         return leaves, rules
 

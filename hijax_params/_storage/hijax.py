@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import callers
-from .._jax.tracing import Tracer
-from .._rules.hold import hold
+from .._jax.tracing import Tracer, is_inside_derivative
+from .._rules.hold import hold, refuse_derivative
 from .._rules.rules import Rules
 from .._rules.slicing import line_up
-from .base import Leaves, Storage
-from .hitype import box, unbox
+from .base import Leaves, StandIn, Storage
+from .hitype import box, type_of, unbox
 
 
 class HijaxStorage(Storage):
@@ -28,10 +28,26 @@ class HijaxStorage(Storage):
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return self.guard(leaves, rules)[0]
 
-    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules]:
-        (raw,) = leaves
+    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules | StandIn]:
+        (raw,), caller = leaves, callers.flattener()
         is_numbers = isinstance(raw, jax.Array | np.ndarray) and jnp.issubdtype(raw.dtype, jnp.inexact)
         # A mask that does not line up is not about this leaf, which may be a norm.
-        if not is_numbers or callers.flattener().is_jax or (rules.mask and line_up(rules.mask, raw) is None):
+        if not is_numbers or caller.is_jax or caller.is_equinox or (rules.mask and line_up(rules.mask, raw) is None):
             return leaves, rules
-        return (box(raw, rules),), rules
+        if not (caller.is_map and rules.hook and isinstance(raw, Tracer)):
+            return (box(raw, rules),), rules
+        # A derivative around the map meets the hook when it reads the result, so the leaf must not run it too.
+        if is_inside_derivative():
+            return (box(raw, rules.replace(hook=None)),), rules
+        return (box(raw, rules),), _Hooked(rules)
+
+
+class _Hooked(StandIn):
+    """For a map whose leaf has the hook. No derivative is around it now, but JAX may keep the trace for one."""
+
+    def restore(self, leaves: Leaves) -> Leaves:
+        message = (
+            'a jitted function maps over a Param with storage="hijax" and a hook, and was traced before this '
+            "derivative began, so the hook would run twice. Use hp.map, or put jax.jit around the derivative."
+        )
+        return leaves if type_of(leaves[0]) else (refuse_derivative(leaves[0], message),)

@@ -53,11 +53,12 @@ def unfreeze(tree: T, where: Where = None) -> T:
     return wrap(tree, where, frozen=False)
 
 
-def unwrap(tree: T) -> T:
+def unwrap(tree: T, *, raw: bool = False) -> T:
     """Return `tree` with each Param's `.value` in its place: plain arrays.
 
     Inside a differentiated function the rules still hold. Outside one the result is plain arrays, which have no
-    rules. It is one read, so a hook sees the sum over all uses. Read gradients with `.raw`, not with this.
+    rules. It is one read, so a hook sees the sum over all uses. `raw=True` gives each `.raw`, which
+    is how a tree of gradients is read.
 
     >>> w = hp.Param(jnp.array([1.0, 2.0]), mask=[False, True])
     >>> print(jax.grad(lambda w: jax.nn.relu(hp.unwrap(w)).sum())(w).raw)
@@ -65,7 +66,7 @@ def unwrap(tree: T) -> T:
     """
     sites = Sites(tree)
     params = [site for site in sites.all if isinstance(site.leaf, Param)]
-    return sites.map(lambda site: site.leaf.value, params, as_view=True)
+    return sites.map(lambda site: site.leaf.raw if raw else site.leaf.value, params, as_view=True)
 
 
 def partition(tree: T) -> tuple[T, T]:

@@ -105,8 +105,10 @@ class Site:
         if not self.is_parameter:
             box = box_for(self.node)
             return self.node if box is None else (box.view if as_view else box.copy)(self.node)
-        is_value = isinstance(self.leaf, Param) and not refs_of(self.leaf)
-        return self.close(self.leaf.copy() if is_value else self.leaf)
+        return self.close(self.copy_of_leaf())
+
+    def copy_of_leaf(self) -> object:
+        return self.leaf.copy() if isinstance(self.leaf, Param) and not refs_of(self.leaf) else self.leaf
 
 
 class Sites(Generic[T]):

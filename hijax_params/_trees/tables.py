@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import tracing
-from .._param import Param, like
+from .._param import Param, like, rules_of
 from .._rules.rules import describe
 from . import paths as _paths
 from .sites import Site, Sites
@@ -136,7 +136,9 @@ def _row(site: Site) -> Row:
     pruned = 0 if is_abstract or mask is None else _count(jnp.where(mask, False, param.value == 0))
     rules = ["frozen"] if param.frozen else []
     rules += [] if mask is None else ["dynamic mask" if param.dynamic_mask else "mask"]
-    rules += describe({"hook": param.hook, "constraint": param.constraint, "storage": param.storage})
+    rules += describe(
+        {"hook": param.hook, "constraint": param.constraint, "bounds": rules_of(param).bounds, "storage": param.storage}
+    )
     shape = "x".join(map(str, param.shape)) or "scalar"
     return Row(site.path or "(root)", shape, str(param.dtype), ", ".join(rules), param.size, trainable, pruned)
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from .._jax import tracing
 from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import T
-from .._param import Param, by_value
+from .._param import Param, by_value, like, rules_of
 from . import paths as _paths
 from .sites import Site, Sites
 
@@ -53,12 +53,25 @@ class Unravel(Generic[T]):
 
     def values(self, vector: ArrayLike) -> jax.Array:
         """`vector` in the units of `.value`: the numbers that the rows of `hp.covariance` are about."""
-        constraints = (self._params[site].constraint for site in self._positions)
-        pairs = zip(constraints, self._split(vector).values(), strict=False)
-        return _joined([part if constraint is None else constraint.forward(part) for constraint, part in pairs])
+        filled = {site: self._filled(site, part) for site, part in self._split(vector).items()}
+        return self._gathered({site: param.replace(hook=None).value for site, param in filled.items()})
+
+    @functools.cached_property
+    def bounds(self) -> list[tuple[float, float]]:
+        """`(lo, hi)` for each position of the vector, as SciPy and iminuit take them. An open end is infinite."""
+        found: list[tuple[float, float]] = []
+        for site, positions in self._positions.items():
+            param, bounds = self._params[site], rules_of(site.leaf).bounds
+            ends = (-np.inf, np.inf) if bounds is None else bounds.ends(like(param))
+            lo, hi = (np.broadcast_to(end, param.shape).flat[positions].astype(float).tolist() for end in ends)
+            found += zip(lo, hi, strict=True)
+        return found
+
+    def _gathered(self, arrays: dict[Site, jax.Array]) -> jax.Array:
+        return _joined([_whole(arrays[site]).ravel()[positions] for site, positions in self._positions.items()])
 
     def _vector(self) -> jax.Array:
-        return _joined([_whole(self._params[site].raw).ravel()[where] for site, where in self._positions.items()])
+        return self._gathered({site: param.raw for site, param in self._params.items()})
 
     def _split(self, vector: ArrayLike) -> dict[Site, jax.Array]:
         vector = jnp.asarray(vector)
@@ -72,19 +85,19 @@ class Unravel(Generic[T]):
             for (site, param), part in zip(self._params.items(), jnp.split(vector, self._ends[1:-1]), strict=False)
         }
 
+    def _filled(self, site: Site, part: jax.Array) -> Param:
+        param, positions = self._params[site], self._positions[site]
+
+        def put(raw: jax.Array, part: jax.Array) -> jax.Array:
+            return jnp.ravel(raw).at[positions].set(part, unique_indices=True).reshape(param.shape)
+
+        return (
+            param.replace(raw=with_spec(put, explicit_spec(param.raw), param.raw, part)) if part.size else param.copy()
+        )
+
     def __call__(self, vector: ArrayLike) -> T:
-        parts = self._split(vector)
-
-        def filled(site: Site) -> Param | jax.Array:
-            param, positions = self._params[site], self._positions[site]
-
-            def put(raw: jax.Array, part: jax.Array) -> jax.Array:
-                return jnp.ravel(raw).at[positions].set(part, unique_indices=True).reshape(param.shape)
-
-            raw = with_spec(put, explicit_spec(param.raw), param.raw, parts[site])
-            return param.replace(raw=raw) if isinstance(site.leaf, Param) else raw
-
-        return self._sites.map(filled, self._params)
+        filled = {site: self._filled(site, part) for site, part in self._split(vector).items()}
+        return self._sites.map(lambda site: filled[site] if isinstance(site.leaf, Param) else filled[site].raw, filled)
 
 
 def _whole(x: jax.Array) -> jax.Array:
@@ -111,8 +124,9 @@ def _trainable_positions(param: Param) -> np.ndarray:
 def ravel(tree: T) -> tuple[jax.Array, Unravel[T]]:
     """Return the trainable entries of `tree` as a vector, in tree order, and the function that puts one back.
 
-    The entries are `.raw`, so a solver needs no bounds for constrained Params. `unravel.entries` names them, and
-    `unravel.values(vector)` turns them into values. Ref Params come back with array storage, so that the result can
+    The entries are `.raw`, so a solver needs no bounds for constrained Params. `unravel.entries` names them,
+    `unravel.bounds` has their `bounds=`, and `unravel.values(vector)` turns them into values.
+    Ref Params come back with array storage, so that the result can
     be differentiated.
 
     >>> vector, unravel = hp.ravel({"w": hp.Param(jnp.array([1.0, 2.0]), mask=[False, True])})

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._jax.types import Booleans
 from .._param import Param, like, rules_of
@@ -61,11 +62,13 @@ def prunable(sites: Sites, where: Where) -> list[Site]:
 
 def raw_zero(param: Param) -> jax.Array | int:
     """The raw number whose value is exactly zero."""
+    if param.bounds is not None and not np.all((param.bounds[0] <= 0) & (param.bounds[1] >= 0)):
+        raise ValueError("zero is outside the bounds, so this parameter cannot be pruned. Leave it out with where=.")
     if param.constraint is None:
         return 0
     with jax.ensure_compile_time_eval():
-        raw = param.constraint.inverse(jnp.zeros((), param.dtype))
-        if jnp.isfinite(raw) and param.constraint.forward(raw) == 0:
+        raw = param.constraint.inverse(jnp.zeros(param.shape, param.dtype))
+        if jnp.all(jnp.isfinite(raw) & (param.constraint.forward(raw) == 0)):
             return raw
     raise ValueError(
         f"the constraint {param.constraint!r} cannot give exactly zero, so this parameter cannot be pruned. "

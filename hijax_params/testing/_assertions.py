@@ -47,14 +47,7 @@ def assert_held_derivatives_zero(
     rng = np.random.default_rng(seed)
 
     def of_arrays(arrays: list[jax.Array]) -> jax.Array:
-        given = dict(zip(own, arrays, strict=True))
-
-        def leaf(site: Site) -> object:
-            if unwrapped or not isinstance(site.leaf, Param):
-                return given[site]
-            return by_value(site.leaf).replace(raw=given[site])
-
-        return loss(sites.map(leaf, own), *args)
+        return loss(_filled(sites, dict(zip(own, arrays, strict=True)), unwrapped=unwrapped), *args)
 
     function: _Scalar = of_arrays
     for n in range(1, order + 1):
@@ -68,6 +61,48 @@ def assert_held_derivatives_zero(
         direction = [_random_like(array, rng) for array in arrays]
         _assert_forward_mode(function, arrays, direction, own, held, n)
         function = _along(function, direction)
+
+
+def assert_trainable_have_gradients(
+    loss: Callable[..., ArrayLike], params: object, *args: object, seed: int = 0
+) -> None:
+    """Assert that `loss(params, *args)` gives a gradient to each parameter that has a trainable entry.
+
+    A gradient may be zero at one point by design, as that of an adapter's first factor is. So a parameter fails only
+    if it also gets none at a point nearby.
+
+    >>> from hijax_params.testing import assert_trainable_have_gradients
+    >>> assert_trainable_have_gradients(lambda p: p["used"] ** 2, {"used": 0.0, "forgotten": 1.0})
+    Traceback (most recent call last):
+    AssertionError: the loss gives no gradient to 'forgotten', which is trainable. ...
+    """
+    sites, rng = Sites(params), np.random.default_rng(seed)
+    own = sites.distinct()
+    free = {site: ~held for site, held in zip(own, _held_entries(own), strict=True) if not held.all()}
+    gradient = jax.jit(jax.grad(lambda arrays: loss(_filled(sites, dict(zip(free, arrays, strict=True))), *args)))
+    here = [site.param.raw for site in free]
+    near = [
+        x + np.where(free[site], _random_like(x, rng) / 16, 0).astype(x.dtype)
+        for site, x in zip(free, here, strict=True)
+    ]
+    both = zip(free, gradient(here), gradient(near), strict=True)
+    missed = [repr(site.path) for site, first, second in both if not (first.any() or jnp.nan_to_num(second).any())]
+    if missed:
+        raise AssertionError(
+            f"the loss gives no gradient to {', '.join(missed[:20])}, which {'are' if missed[1:] else 'is'} trainable. "
+            "Check that the loss reads it from its argument, and not through stop_gradient or a sum with a frozen "
+            "Param. If it is not meant to train, freeze it."
+        )
+
+
+def _filled(sites: Sites[T], arrays: dict[Site, jax.Array], *, unwrapped: bool = False) -> T:
+    """The tree with `arrays` as the raw numbers at their sites."""
+
+    def leaf(site: Site) -> object:
+        is_bare = unwrapped or not isinstance(site.leaf, Param)
+        return arrays[site] if is_bare else by_value(site.leaf).replace(raw=arrays[site])
+
+    return sites.map(leaf, arrays)
 
 
 def _held_entries(sites: list[Site]) -> list[np.ndarray]:

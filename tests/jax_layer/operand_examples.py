@@ -139,7 +139,7 @@ BY_FUNCTION = {
     "scipy.sparse.linalg": _each("bicgstab cg gmres", A, V),
     "scipy.special": {
         **_each("expn jn kn yn polygamma", 1, A),
-        "iv": (1.0, A),
+        "iv": (1, A),
         "multigammaln": (A, 1),
         "sph_harm_y": (COUNTS, COUNTS - 1, V, V[::-1], {"n_max": 2}),
         "zeta": (A + 1, B),

@@ -87,3 +87,37 @@ def test_bad_constraints_are_refused():
 def test_a_constraint_that_mixes_entries_is_refused():
     with pytest.raises(ValueError, match="mixes entries"):
         hp.Param([1.0, 2.0], constraint=custom(jnp.cumsum, lambda v: jnp.diff(v, prepend=0)))
+
+
+@pytest.mark.parametrize(("value", "lo", "hi"), [(3.0, -1e6, 1e6), (0.01, -1e6, np.inf), (1e-5, -1e3, np.inf)])
+def test_a_value_that_would_lose_its_digits_is_refused(value, lo, hi):
+    with pytest.raises(ValueError, match="would become .* bounds="):
+        hp.Param(value, constraint=interval(lo, hi))
+
+
+def test_small_entries_beside_ordinary_ones_are_accepted():
+    close(hp.Param([0.0, 1e-7, 0.3], constraint=interval(-1, 1)).value, [0, 0, 0.3])
+
+
+@pytest.mark.parametrize(("constraint", "edge"), [(interval(0, 1), 1.0), (interval(0, 1), 0.0), (positive(), 0.0)])
+def test_a_saved_value_may_be_on_the_edge(constraint, edge):
+    raw = constraint.to_raw(jnp.array([edge, 0.5]), on_edge=True)
+    assert jnp.isfinite(raw).all()
+    equal(constraint.forward(raw)[0], edge)
+
+
+def test_the_covariance_is_right_where_a_constraint_saturates():
+    p = hp.Param(0.0, constraint=interval(-1, 1)).replace(raw=17.2)
+    close(jnp.sqrt(hp.covariance(lambda p: ((p - 5) / 3) ** 2 / 2, p)), [[3]])
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_a_constraint_may_differ_by_entry(kind):
+    ends = jnp.array([2.0, 3.0])
+    p = make(
+        [1.0, 1.5], kind, mask=[F, T], constraint=custom(lambda r: ends * jnp.tanh(r), lambda v: jnp.arctanh(v / ends))
+    )
+    vector, unravel = hp.ravel(p)
+    close(unravel.values(vector), [1.5])
+    p[1] = 2.5
+    close([p[jnp.array(0)], p[1]], [1, 2.5])

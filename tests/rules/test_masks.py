@@ -102,12 +102,11 @@ def test_stock_optimizers_keep_a_dynamic_mask(tx):
 
 def test_casts_and_sums_keep_a_dynamic_mask():
     p = make([1.0, 2.0], "dynamic", mask=[F, T])
-    for dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.complex64, jnp.float8_e5m2):
+    for dtype in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.complex64, jnp.float8_e5m2, jnp.float8_e4m3fn):
         equal(optax.tree.cast(p, dtype).mask, [F, T])
     equal(jax.tree.map(jnp.add, p, jax.tree.map(jnp.zeros_like, p)).mask, [F, T])
-    for dtype in (jnp.float8_e4m3fn, jnp.int32):
-        with pytest.raises(TypeError, match="dynamic mask was lost"):
-            _ = optax.tree.cast(p, dtype).mask
+    with pytest.raises(TypeError, match="dynamic mask was lost"):
+        _ = optax.tree.cast(p, jnp.int32).mask
 
 
 def test_a_dynamic_mask_hardly_shows_in_a_norm():

@@ -115,6 +115,13 @@ def test_a_step_cannot_pass_by_hiding_its_result_or_dropping_the_rules():
     with pytest.raises(AssertionError, match="nothing was checked"):
         testing.assert_step_holds(lambda params: {"params": params}, network())
     with pytest.raises(AssertionError, match=r"entry \[1, 0\] was held, and is trainable now"):
-        testing.assert_step_holds(lambda params: jax.tree.map(jnp.round, params), network("dynamic"))
+        testing.assert_step_holds(lambda params: hp.wrap(params, mask=True), network("dynamic"))
     with pytest.raises(AssertionError, match="without its rules"):
         testing.assert_step_holds(hp.unwrap, network())
+
+
+def test_a_trainable_parameter_without_a_gradient_is_named():
+    params = {"base": hp.Param(1.0, frozen=True), "a": jnp.ones(2), "b": hp.Param(jnp.zeros(2), mask=[True, False])}
+    testing.assert_trainable_have_gradients(lambda p: p["base"] + p["a"] @ p["b"], params)
+    with pytest.raises(AssertionError, match="no gradient to 'a', which is trainable"):
+        testing.assert_trainable_have_gradients(lambda p: jax.lax.stop_gradient(p["a"]) @ p["b"], params)

@@ -1,0 +1,100 @@
+"""Bounds: a closed interval for each entry. They are static, and change no derivative: optimizers project into them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from .._jax.tracing import Tracer
+from .._jax.types import Shape, Shaped
+from .masks import broadcasts
+
+End = jax.typing.ArrayLike | Sequence[object] | None
+BoundsLike = Sequence[End]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Bounds:
+    """Equal ends make equal objects. Make one with `Bounds.of`."""
+
+    shape: Shape  # of both ends
+    data: bytes
+
+    @classmethod
+    def of(cls, bounds: BoundsLike) -> Bounds:
+        fix = "Pass (lo, hi): real numbers, or arrays that broadcast against the value. None or inf leaves an end open."
+        if any(isinstance(x, Tracer) for x in jax.tree.leaves(bounds)):
+            raise TypeError("the bounds are traced, but they must be known when JAX traces the function. Use NumPy.")
+        try:
+            lo, hi = bounds
+            if np.iscomplexobj(lo) or np.iscomplexobj(hi) or isinstance(bounds, str):
+                raise TypeError
+            pair = (-np.inf if lo is None else lo, np.inf if hi is None else hi)
+            ends = np.stack(np.broadcast_arrays(*(np.asarray(end, np.float64) for end in pair)))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"bounds={bounds!r:.80} is not a pair of ends. {fix}") from error
+        if (wrong := ~(ends[0] <= ends[1]) | (ends[0] == np.inf) | (ends[1] == -np.inf)).any():
+            index, entry = _first(wrong)
+            raise ValueError(
+                f"the bounds{entry} are ({ends[0][index]}, {ends[1][index]}), but lo <= hi must hold. {fix}"
+            )
+        return cls(ends.shape[1:], ends.tobytes())
+
+    @functools.cached_property
+    def pair(self) -> tuple[np.ndarray, np.ndarray]:
+        """`(lo, hi)` as they were given, in float64."""
+        lo, hi = np.frombuffer(self.data).reshape(2, *self.shape)
+        return lo, hi
+
+    def ends(self, like: Shaped) -> tuple[np.ndarray, np.ndarray]:
+        """`(lo, hi)` in the dtype of `like`, rounded inwards. They broadcast against it."""
+        if not broadcasts(self.shape, like.shape):
+            raise ValueError(
+                f"the bounds have shape {self.shape}, which does not broadcast to the value's shape {like.shape}. "
+                "Pass ends that do. scan, vmap and shard_map slice a value and not its bounds."
+            )
+        lo, hi = self.pair
+        near_lo, near_hi = self._nearest(like.dtype)
+        up, down = np.array(np.inf, like.dtype), np.array(-np.inf, like.dtype)
+        inner_lo = np.where(near_lo.astype(float) < lo, np.nextafter(near_lo, up), near_lo)
+        inner_hi = np.where(near_hi.astype(float) > hi, np.nextafter(near_hi, down), near_hi)
+        has_room = inner_lo <= inner_hi  # else the dtype has no number between the ends, as in (0.1, 0.1)
+        return np.where(has_room, inner_lo, near_lo), np.where(has_room, inner_hi, near_lo)
+
+    def _nearest(self, dtype: DTypeLike) -> list[np.ndarray]:
+        with np.errstate(over="ignore"):
+            return [np.asarray(end).astype(dtype) for end in self.pair]
+
+    def admit(self, value: jax.Array) -> jax.Array:
+        """`value`, checked to be inside. One that only the rounding of an end has put outside moves onto that end."""
+        if jnp.iscomplexobj(value):
+            raise TypeError(
+                f"bounds need real numbers, but the value is {value.dtype}. Bound the two parts separately."
+            )
+        lo, hi = self.ends(value)
+        if isinstance(value, Tracer | jax.ShapeDtypeStruct):
+            return value
+        with jax.ensure_compile_time_eval(), jax.numpy_rank_promotion("allow"):
+            near_lo, near_hi = self._nearest(value.dtype)
+            if (outside := ~((value >= near_lo) & (value <= near_hi))).any():
+                index, entry = _first(np.asarray(outside))
+                ends = tuple(float(np.broadcast_to(end, value.shape)[index]) for end in self.pair)
+                raise ValueError(
+                    f"the value{entry} is {np.asarray(value)[index]!s}, which is outside its bounds {ends}. "
+                    "Start inside them, or on one."
+                )
+            return jnp.where(value < lo, lo, jnp.where(value > hi, hi, value))
+
+    def __repr__(self) -> str:
+        return f"(arrays of shape {self.shape})" if self.shape else repr(tuple(map(float, self.pair)))
+
+
+def _first(flags: np.ndarray) -> tuple[Shape, str]:
+    index = tuple(map(int, np.argwhere(flags)[0]))
+    return index, f" at entry {list(index)}" if index else ""

@@ -12,6 +12,7 @@ import importlib
 import sys
 from typing import Any
 
+from .._jax.tracing import Tracer
 from .._param import Param
 
 
@@ -62,7 +63,8 @@ def load_backends() -> None:
 
 
 def box_for(node: object) -> BoxHandler | None:
-    return next((BOXES[base] for base in type(node).__mro__ if base in BOXES), None)
+    kind = type(node.aval if isinstance(node, Tracer) else node)  # a box that is a hijax value is traced whole
+    return next((BOXES[base] for base in kind.__mro__ if base in BOXES), None)
 
 
 def select(tree: object, where: object) -> set[str] | None:

@@ -1,6 +1,7 @@
 """Under `optimizer`, a held entry never moves and has no influence."""
 
+from .groups import labels
 from .state import Layout, OptimizerState, Seat
 from .wrapper import Optimizer, optimizer
 
-__all__ = ["Layout", "Optimizer", "OptimizerState", "Seat", "optimizer"]
+__all__ = ["Layout", "Optimizer", "OptimizerState", "Seat", "labels", "optimizer"]

@@ -14,8 +14,10 @@ import optax
 from .._jax.types import T
 from .._param import Param
 from .._trees.sites import Sites
+from .clocks import Clocks, StepCounts
 from .own_clocks import with_own_clocks
 from .state import OptimizerState
+from .view import one_copy
 from .wrapper import Optimizer, as_transformation, optimizer
 
 
@@ -27,10 +29,10 @@ def snapshot(param: Param, raw: jax.Array | None = None) -> Param:
 class FixedLayout:
     """Its methods take trees of snapshots."""
 
-    def __init__(self, tx: optax.GradientTransformation, user: str) -> None:
+    def __init__(self, tx: optax.GradientTransformation, user: str, step_counts: StepCounts | None = None) -> None:
         if isinstance(tx, Optimizer):
             raise TypeError(f"{user} applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
-        self._tx = optimizer(with_own_clocks(as_transformation(tx)))
+        self._tx = optimizer(with_own_clocks(as_transformation(tx), Clocks.of(step_counts)), step_counts=step_counts)
 
     def init(self, params: optax.Params) -> OptimizerState:
         return self._tx.init(params)
@@ -44,5 +46,6 @@ class FixedLayout:
         value_fn: Callable[[T], jax.Array],
     ) -> tuple[T, OptimizerState]:
         """The last two are for line searches."""
-        resting = jnp.stack([~jnp.any(site.leaf.mask) for site in Sites(params).parameters])
+        resting = jnp.stack([~jnp.any(site.leaf.mask) for site in Sites(one_copy(params)).parameters])
+        grad = one_copy(grad)
         return self._tx.update(grad, state, params, resting=resting, value=value, grad=grad, value_fn=value_fn)

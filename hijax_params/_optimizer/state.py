@@ -6,8 +6,10 @@ The state remembers the *layout* that it was made for. Parameters that were rele
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -17,17 +19,28 @@ import optax
 
 from .._jax.sharding import sharded_like
 from .._jax.types import Booleans, Shape
+from .._param import trained
 from .._rules.rules import Rules
 from .._storage import storage_for
+from .._storage.compact import folded, unfolded
 from . import anatomy
+from .clocks import Clocks
+from .groups import LabelError
 from .view import View
+
+_MASK_ADVICE = (
+    "If that is about a mask or labels: under hp.optimizer the transformation sees plain arrays, so a tree that has "
+    "Params or a framework's variables in it does not fit. Pass hp.labels({where: label}, default=label), as in "
+    "mask=hp.labels({lambda path, leaf: jnp.ndim(leaf) > 1: True}, default=False), which works in every framework. "
+    "For a tree of only Params and arrays, jax.tree.map(f, params, is_leaf=hp.is_param) fits too."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Seat:
     """One parameter that has state."""
 
-    path: str
+    path: str  # as in `View.names`
     rules: Rules  # its storage and its mask, and none of its other options
     value_shape: Shape
     shape: Shape  # of the array that the transformation sees
@@ -57,7 +70,7 @@ def _seats(view: View) -> dict[int, Seat]:
         if array is not None:
             rules = view.rules(i)
             rules = Rules.of(rules.storage, mask=rules.mask, dynamic_mask=rules.dynamic_mask)
-            seats[i] = Seat(site.path, rules, np.shape(site.leaf), array.shape)
+            seats[i] = Seat(view.names[i], rules, np.shape(site.leaf), array.shape)
     return seats
 
 
@@ -65,6 +78,27 @@ def cohorts(state: OptimizerState, view: View) -> list[int]:
     """The cohort of each site of a view that `state` fits."""
     seats = iter(state.layout.seats)
     return [0 if array is None else next(seats).cohort for array in view.arrays]
+
+
+def view_for(state: OptimizerState, params: optax.Params) -> View:
+    """The view of `params`. A saved state may have its moments in the shape of a compact leaf, and goes on that way."""
+    view = View(params)
+    shapes = {i: trained(site.leaf).shape for i, site in enumerate(view.sites.all) if _is_compact(view, i)}
+    shapes = {i: shape for i, shape in shapes.items() if shape != view.arrays[i].shape}
+    if not shapes:
+        return view
+    seats = {seat.path: seat.shape for seat in state.layout.seats}
+    as_stored = {i for i, shape in shapes.items() if seats.get(view.names[i]) == shape}
+    # A serializer that stores only leaves has taken the layout from its target.
+    owned = collections.defaultdict[int | None, set[Shape]](set)
+    for leaf, i in zip(jax.tree.leaves(state.inner), anatomy.owners(state.inner, view.treedef), strict=True):
+        owned[i] |= {np.shape(leaf)} - {()}
+    as_stored |= {i for i, shape in shapes.items() if owned[i] == {shape}}
+    return View(params, as_stored) if as_stored else view
+
+
+def _is_compact(view: View, i: int) -> bool:
+    return view.arrays[i] is not None and storage_for(view.rules(i)).packs_trainable
 
 
 def dynamic_masks(view: View) -> dict[int, Booleans]:
@@ -78,10 +112,8 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
     try:
         inner = tx.init(params)
     except ValueError as error:
-        error.add_note(
-            "Under hp.optimizer the transformation sees plain arrays. Give its masks and labels as functions, or "
-            "build them with jax.tree.map(f, params, is_leaf=hp.is_param)."
-        )
+        if not isinstance(error, LabelError):
+            error.args = (f"{error}\n\n{_MASK_ADVICE}",)
         raise
     inner = jax.tree.map(lambda leaf: jnp.copy(leaf) if id(leaf) in given else leaf, inner)
     leaves, treedef = jax.tree.flatten(inner)
@@ -91,17 +123,18 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
     )
     if not (masks and anatomy.remembers_start(tx.init, params)):
         masks = {}
-    was_trainable = {view.sites.all[i].path: mask for i, mask in masks.items()}
+    was_trainable = {view.names[i]: mask for i, mask in masks.items()}
     return OptimizerState(Layout(tuple(_seats(view).values())), inner, (), was_trainable)
 
 
-def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View) -> OptimizerState:
+def adapted(tx: optax.GradientTransformation, clocks: Clocks, state: OptimizerState, view: View) -> OptimizerState:
     """`state`, fitted to the static rules of `view`."""
+    state = _with_names(state, view)
     old_seats = {seat.path: seat for seat in state.layout.seats}
     seats = _seats(view)
     if list(seats.values()) == [dataclasses.replace(seat, cohort=0) for seat in state.layout.seats]:
         return state
-    if old_seats and old_seats.keys().isdisjoint(site.path for site in view.sites.all):
+    if old_seats and not _are_related(old_seats, view.names):
         raise ValueError(
             f"the state was made for another tree: these params have none of its paths, such as {min(old_seats)!r}. "
             "Pass the state that belongs to them, or start with tx.init(params)."
@@ -117,15 +150,36 @@ def adapted(tx: optax.GradientTransformation, state: OptimizerState, view: View)
         return state
     inner = _carried_over(tx, state, fresh, view, seats, stay)
 
-    clocks = [anatomy.read_clocks(state.inner), *state.clocks, anatomy.read_clocks(fresh.inner)]
-    cohort = {i: stay[i].cohort if i in stay else len(clocks) - 1 for i in seats} if clocks[0] else {}
+    table = [clocks.read(state.inner), *state.clocks, clocks.read(fresh.inner)]
+    cohort = {i: stay[i].cohort if i in stay else len(table) - 1 for i in seats} if table[0] else {}
     living = sorted(set(cohort.values())) or [0]
     return OptimizerState(
         Layout(tuple(dataclasses.replace(seat, cohort=living.index(cohort.get(i, 0))) for i, seat in seats.items())),
-        anatomy.with_clocks(inner, clocks[living[0]]),
-        tuple(tuple(clocks[index]) for index in living[1:]),
+        clocks.written(inner, table[living[0]]),
+        tuple(tuple(table[index]) for index in living[1:]),
         {path: state.was_trainable.get(path, mask) for path, mask in fresh.was_trainable.items()},
     )
+
+
+def _with_names(state: OptimizerState, view: View) -> OptimizerState:
+    """A saved state may call several parameters by one path. They are those of that path that train, in order."""
+    names = collections.defaultdict(list)
+    for site, name, array in zip(view.sites.all, view.names, view.arrays, strict=True):
+        if name != site.path and array is not None:
+            names[site.path].append(name)
+    if not any(seat.path in names for seat in state.layout.seats):
+        return state
+    seats = [dataclasses.replace(s, path=names[s.path].pop(0)) if names[s.path] else s for s in state.layout.seats]
+    return state._replace(layout=Layout(tuple(seats)))
+
+
+def _are_related(before: Collection[str], after: Collection[str]) -> bool:
+    """Whether two trees have a path in common, or one has the parts of a derived parameter where the other has it."""
+
+    def with_parents(paths: Collection[str]) -> set[str]:
+        return {"", *paths} | {path[:end] for path in paths for end, letter in enumerate(path) if letter == "/"}
+
+    return not (with_parents(before).isdisjoint(after) and with_parents(after).isdisjoint(before))
 
 
 def _resized(state: OptimizerState, fresh: OptimizerState, view: View) -> set[int | None]:
@@ -189,12 +243,17 @@ def _moved(old: jax.Array, fresh: jax.Array, before: Seat, after: Seat, was_trai
         return old if old.shape == fresh.shape else fresh
     if old.ndim > len(before.shape):
         return jax.vmap(lambda old, fresh: _moved(old, fresh, before, after, was_trainable))(old, fresh)
-    source, target = storage_for(before.rules), storage_for(after.rules)
-    old, fresh = source.from_trained(old, before.rules), target.from_trained(fresh, after.rules)
+    old, fresh = _dense(old, before), _dense(fresh, after)
     kept: Booleans | bool = True if was_trainable is None else was_trainable
     for mask in (before.rules.trainable(old), after.rules.trainable(old)):
         kept = kept if mask is None else mask & kept
-    return target.to_trained(jnp.where(kept, old, fresh), after.rules)
+    stored = storage_for(after.rules).to_trained(jnp.where(kept, old, fresh), after.rules)
+    return stored if stored.shape == after.shape else unfolded(stored, after.rules)
+
+
+def _dense(seen: jax.Array, seat: Seat) -> jax.Array:
+    stored = folded(seen, seat.rules) if seen.ndim == len(seat.value_shape) else seen
+    return storage_for(seat.rules).from_trained(stored, seat.rules)
 
 
 def _is_flattened(tx: optax.GradientTransformation, view: View, keys: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
@@ -220,7 +279,7 @@ def with_dynamic_masks(tx: optax.GradientTransformation, state: OptimizerState, 
     masks = dynamic_masks(view)
     if not masks:
         return state
-    paths = {i: view.sites.all[i].path for i in masks}
+    paths = {i: view.names[i] for i in masks}
     kept = {i: mask & state.was_trainable[paths[i]] if state.was_trainable else mask for i, mask in masks.items()}
     leaves, treedef = jax.tree.flatten(state.inner)
     parts = zip(leaves, jax.tree.leaves(tx.init(view.params())), anatomy.owners(state.inner, view.treedef), strict=True)

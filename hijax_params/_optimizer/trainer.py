@@ -12,12 +12,21 @@ import optax
 from .._jax.closure import Closure, split_aux
 from .._jax.sharding import beside
 from .._param import Param, by_value, map_leaves, refs_of
-from .._storage.ref import is_superseded
+from .._storage import flags
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
 from .._trees.sites import Site, Sites
 from . import fixed_layout
+from .clocks import StepCounts
+from .groups import selecting_in
 from .state import OptimizerState
+from .view import one_copy
+
+_WAYS_OUT = (
+    "For a target that stays as it is, use hp.freeze(copy.deepcopy(params)). For a view that follows them, call "
+    "hp.freeze inside the loss that reads it. To stop training them, assign to `.frozen` or `.mask` of the Trainer's "
+    "Params instead, or make a new Trainer."
+)
 
 
 class Trainer:
@@ -25,6 +34,7 @@ class Trainer:
 
     So a method that calls `step` can be given to `jax.jit` as it is, and an object can use the parameters of another
     in its loss while it trains only its own. Held entries never move. Flags and masks may change at any time.
+    Each step is projected into the params' bounds. `step_counts` is as for `hp.optimizer`.
 
     >>> w = hp.Param(1.0, storage="ref")
     >>> trainer = hp.Trainer(optax.sgd(0.25), {"w": w})
@@ -33,14 +43,25 @@ class Trainer:
     4.0 2.0
     """
 
-    def __init__(self, tx: optax.GradientTransformation, params: optax.Params) -> None:
-        self._tx = fixed_layout.FixedLayout(tx, "Trainer")
+    def __init__(
+        self, tx: optax.GradientTransformation, params: optax.Params, *, step_counts: StepCounts | None = None
+    ) -> None:
+        self._tx = fixed_layout.FixedLayout(tx, "Trainer", step_counts)
         self.params = params
         self._sites = Sites(params)
         self._own = self._sites.distinct()
         _check(self._sites)
+        if isinstance(params, optax.LookaheadParams) and len(self._own) < 2 * len(Sites(params.fast).distinct()):
+            raise ValueError(
+                "the fast and the slow params are the same Refs. "
+                "Use optax.LookaheadParams(params, copy.deepcopy(params))."
+            )
+        self._labelled = Sites(one_copy(params))
         snapshot = self._snapshot({})
-        raws, state = [param.raw for param in snapshot], self._tx.init(self._tree(snapshot))
+        with selecting_in(self._labelled):
+            raws, state = [param.raw for param in snapshot], self._tx.init(self._tree(snapshot))
+        for site in self._own:
+            flags.note_trainer(refs_of(site.leaf))
         self._state = jax.tree.map(lambda x: jax.new_ref(beside(jnp.asarray(x), raws)), state)
 
     @property
@@ -60,6 +81,9 @@ class Trainer:
                 f"the state does not fit this Trainer: it differs at {differing[:5]}. Assign the `.state` of a "
                 "Trainer with the same transformation and the same shapes of parameters."
             )
+        self._write(state)
+
+    def _write(self, state: OptimizerState) -> None:
         for ref, leaf in zip(jax.tree.leaves(self._state), jax.tree.leaves(state), strict=True):
             ref[...] = jnp.asarray(leaf, ref.dtype)
 
@@ -98,11 +122,12 @@ class Trainer:
         def value_fn(params: optax.Params) -> jax.Array:
             return run([site.leaf.raw for site in Sites(params).parameters])[0]
 
-        updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
+        with selecting_in(self._labelled):
+            updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
         closure.commit(writes)
         for site, new in zip(self._own, Sites(optax.apply_updates(params, updates)).parameters, strict=True):
             site.leaf.raw = new.leaf.raw
-        self.state = state
+        self._write(state)
         treedef, others = aux_static
         aux = treedef.unflatten(other if array is None else array for array, other in zip(aux, others, strict=True))
         return (value, aux) if has_aux else value
@@ -113,12 +138,19 @@ class Trainer:
                 "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
                 'Params by closure. Note that hp.wrap(tree, storage="ref") returns new ones.'
             )
-        if superseded := [site.path for site in self._own if is_superseded(refs_of(site.leaf), captured)]:
-            raise ValueError(
-                f"the loss reads a newer Param for {superseded[0]!r} than this Trainer has, with a flag and a mask of "
-                "its own, as hp.freeze and hp.wrap return. Assign to `.frozen` or `.mask` of the Trainer's Param "
-                "instead, or make a new Trainer."
-            )
+        for site in self._own:
+            refs = refs_of(site.leaf)
+            if flags.is_superseded(refs, captured):
+                raise ValueError(
+                    f"the loss reads a newer Param for {site.path!r} than this Trainer has, with the same numbers and "
+                    f"a flag and a mask of its own, as hp.freeze and hp.wrap return. {_WAYS_OUT}"
+                )
+            if flags.moves_a_fork(refs):
+                raise ValueError(
+                    f"this step would move {site.path!r}, but another Param shares its numbers and holds them, as "
+                    f'hp.freeze and hp.wrap return for storage="ref". {_WAYS_OUT}'
+                )
+            flags.note_step(refs)
 
     def _snapshot(self, assigned: dict[int, jax.Array]) -> list[Param]:
         """The params as they will be once the Refs in `assigned`, by id, have their new contents."""
@@ -149,5 +181,5 @@ def _check(sites: Sites) -> None:
         if any(a is not b for a, b in zip(refs_of(other.leaf), refs_of(site.leaf), strict=True)):
             raise ValueError(
                 f"the Params at {other.path!r} and {site.path!r} share one value, but each has its own flag and "
-                "mask. Put the same Param in both places."
+                "mask. Put the same Param in both places, or use p.copy() if they are meant to be two."
             )

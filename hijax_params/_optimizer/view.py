@@ -6,7 +6,8 @@ leaves and for all that is not a parameter.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from .._rules.hold import select
 from .._rules.masks import broadcasts
 from .._rules.rules import Rules
 from .._storage import storage_for
+from .._storage.compact import folded, unfolded
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
 from .._trees.sites import Site, Sites, open_node
@@ -32,26 +34,40 @@ def is_absent(node: object) -> bool:
     return node is None or isinstance(node, optax.MaskedNode) or (type(node) is tuple and not node)
 
 
+def one_copy(params: optax.Params) -> optax.Params:
+    """Lookahead keeps two copies of the parameters. Its gradients and its moments have the structure of one."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
 class View:
     """Lists here run over all sites, with None at those that do not train."""
 
-    def __init__(self, params: optax.Params) -> None:
-        # Lookahead keeps two copies of the parameters, and its gradients have the structure of one.
-        self._slow = View(params.slow) if isinstance(params, optax.LookaheadParams) else None
-        self.sites = Sites(params if self._slow is None else params.fast)
+    def __init__(self, params: optax.Params, as_stored: Collection[int] = ()) -> None:
+        """Compact Params are seen with the rank of their value, except those at the positions `as_stored`."""
+        self._slow = View(params.slow, as_stored) if isinstance(params, optax.LookaheadParams) else None
+        self._as_stored = as_stored
+        self.sites = Sites(one_copy(params))
         self.treedef = self.sites.treedef
         _refuse_shared(self.sites)
+        self.names = _names([site.path for site in self.sites.all])
         self.arrays: list[Any] = [None] * len(self.sites.all)
         self.trainable: list[Any] = [None] * len(self.sites.all)
         for i, site in enumerate(self.sites.all):
             if isinstance(site.leaf, Param):
                 with _paths.at(site.path):
-                    self.arrays[i], self.trainable[i] = _trained(site.leaf)
+                    array, self.trainable[i] = _trained(site.leaf)
+                self.arrays[i] = None if array is None else self._seen(i, array)
             elif site.is_parameter:
                 self.arrays[i] = site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw
 
     def rules(self, i: int) -> Rules:
         return rules_of(self.sites.all[i].leaf)
+
+    def _seen(self, i: int, stored: jax.Array) -> jax.Array:
+        return stored if i in self._as_stored else unfolded(stored, self.rules(i))
+
+    def _stored(self, i: int, seen: jax.Array) -> jax.Array:
+        return seen if i in self._as_stored else folded(seen, self.rules(i))
 
     def _tree(self, arrays: Sequence[jax.Array | None]) -> optax.Params:
         pairs = zip(arrays, self.trainable, strict=True)
@@ -85,10 +101,10 @@ class View:
                     'that to storage="hijax": use another storage, or freeze the Param if it is not to train.'
                 )
             elif isinstance(grad, Param) and _same_layout(rules_of(grad), self.rules(i)):
-                arrays.append(trained(grad))
+                arrays.append(self._seen(i, trained(grad)))
             else:
                 dense = grad.raw if isinstance(grad, Param) else jnp.asarray(grad)
-                arrays.append(storage_for(self.rules(i)).to_trained(dense, self.rules(i)))
+                arrays.append(self._seen(i, storage_for(self.rules(i)).to_trained(dense, self.rules(i))))
         return self._tree(arrays)
 
     def is_like_params(self, tree: object) -> bool:
@@ -99,28 +115,38 @@ class View:
         if self._slow is not None and isinstance(inner, optax.LookaheadParams):
             return optax.LookaheadParams(self.updates(inner.fast, grads), self._slow.updates(inner.slow, grads))
         nodes: list[object] = []
-        parts = zip(
-            self.sites.all, self.treedef.flatten_up_to(inner), self.nodes_of(grads), self.trainable, strict=True
-        )
-        for site, update, grad, trainable in parts:
+        parts = zip(self.sites.all, self.treedef.flatten_up_to(inner), self.nodes_of(grads), strict=True)
+        for i, (site, update, grad) in enumerate(parts):
             if grad is None and not is_site(site.node):  # Equinox's filtered gradients
                 nodes.append(None)
             elif not site.is_parameter:
                 nodes.append(jax.tree.map(_no_change, site.node))
             else:
-                update = None if is_absent(update) else select(trainable, _fitting(update, site), _NO_CHANGE)
+                update = None if is_absent(update) else self._update(i, update)
                 nodes.append(_refilled(site, update, _no_change))
         return self.treedef.unflatten(nodes)
+
+    def _update(self, i: int, update: jax.Array) -> jax.Array:
+        # Adding an update of another shape would broadcast the parameter. Checked only here, as DP-SGD takes stacks.
+        shape = self.arrays[i].shape
+        if not broadcasts(np.shape(update), shape):
+            raise ValueError(
+                f"the update for {self.sites.all[i].path!r} has shape {np.shape(update)}, but the parameter has "
+                f"{shape}. If the gradients are per example, average them first."
+            )
+        update = update if np.shape(update) == shape else jnp.broadcast_to(update, shape)
+        return self._stored(i, select(self.trainable[i], update, _NO_CHANGE))
 
     def whole(self, inner: optax.Params) -> optax.Params:
         """The params, with the trainable entries taken from a view: what a line search evaluates the loss on."""
         nodes: list[object] = []
         parts = zip(self.sites.all, self.treedef.flatten_up_to(inner), self.arrays, self.trainable, strict=True)
-        for site, new, old, trainable in parts:
+        for i, (site, new, old, trainable) in enumerate(parts):
             if old is None:
                 nodes.append(site.node)
             else:
-                nodes.append(_refilled(site, new if trainable is None else jnp.where(trainable, new, old), lambda x: x))
+                new = new if trainable is None else jnp.where(trainable, new, old)
+                nodes.append(_refilled(site, self._stored(i, new), lambda x: x))
         return self.treedef.unflatten(nodes)
 
 
@@ -135,15 +161,14 @@ def _no_change(leaf: object) -> jax.Array | int | None:
     return jnp.full_like(jnp.asarray(leaf), _NO_CHANGE)
 
 
-def _fitting(update: jax.Array, site: Site) -> jax.Array:
-    """Adding an update of another shape would broadcast the parameter. Only here, as DP-SGD takes stacked gradients."""
-    leaf = trained(site.leaf) if isinstance(site.leaf, Param) else site.leaf
-    if not broadcasts(np.shape(update), np.shape(leaf)):
-        raise ValueError(
-            f"the update for {site.path!r} has shape {np.shape(update)}, but the parameter has {np.shape(leaf)}. "
-            "If the gradients are per example, average them first."
-        )
-    return update
+def _names(paths: list[str]) -> list[str]:
+    """The paths, numbered where several places have the same one, as the keys "a/b" and "a", "b" do."""
+    total, so_far = collections.Counter(paths), collections.Counter[str]()
+    names = []
+    for path in paths:
+        so_far[path] += 1
+        names.append(path if total[path] == 1 else f"{path}#{so_far[path]}")
+    return names
 
 
 def _refilled(site: Site, array: jax.Array | None, other: Callable[[object], object]) -> object:
@@ -176,6 +201,6 @@ def _refuse_shared(sites: Sites) -> None:
         if other is not site:
             raise ValueError(
                 f"one Param stands at both {other.path!r} and {site.path!r}. JAX would treat them as two, and they "
-                'would train apart. Keep it in one place and read it twice, or use storage="ref" with hp.Trainer. '
-                "If they are meant to be two, use p.copy()."
+                f"would train apart. Tie them with hp.tie(params, {site.path!r}, to={other.path!r}), or use "
+                'storage="ref" with hp.Trainer. If they are meant to be two, use p.copy().'
             )

@@ -6,10 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from .._jax.types import T
-from . import anatomy, state
+from . import state
+from .clocks import Clocks, StepCounts, as_row
+from .groups import selecting_in
 from .state import OptimizerState
 from .view import View
 
@@ -33,12 +36,17 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         return view.whole(function(view.params()))
 
 
-def optimizer(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimizer:
+def optimizer(
+    tx: optax.GradientTransformation | optax.MultiSteps, *, step_counts: StepCounts | None = None
+) -> Optimizer:
     """Wrap an optax transformation so that held entries never move and have no influence on it.
 
     `tx` sees plain arrays in your own structure, nothing of frozen leaves, and zeros at held entries, and it keeps no
     state for frozen leaves. `update` needs the params, and follows changes of their flags and masks. Put everything,
-    clipping included, inside `tx`. Its own state is `state.inner`.
+    clipping included, inside `tx`. Its own state is `state.inner`. Each step is projected into the params' bounds.
+
+    A parameter that is released late starts at step 0 in optax's Adam family. For the same in a transformation of
+    your own, name the counts in its state: `step_counts={MyState: "count"}`.
 
     >>> params = {"w": hp.Param(jnp.ones(2), mask=[False, True])}
     >>> tx = hp.optimizer(optax.adamw(0.1, weight_decay=0.1))
@@ -47,11 +55,22 @@ def optimizer(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimizer:
     ['1.00', '0.89']
     """
     if isinstance(tx, Optimizer):
+        if step_counts is not None:
+            raise TypeError("`tx` is an hp.optimizer already. Give step_counts= to the call that made it.")
         return tx
-    inner = as_transformation(tx)
+    inner, clocks = as_transformation(tx), Clocks.of(step_counts)
 
     def init(params: optax.Params) -> OptimizerState:
-        return state.initial(inner, View(params))
+        view = View(params)
+        with selecting_in(view.sites):
+            new = state.initial(inner, view)
+        clocks.check(new.inner)
+        return new
+
+    def adapt(old: OptimizerState, params: optax.Params) -> OptimizerState:
+        view = state.view_for(_checked(old), params)
+        with selecting_in(view.sites):
+            return state.adapted(inner, clocks, old, view)
 
     def update(
         grads: optax.Updates, old: OptimizerState, params: optax.Params | None = None, **extra: object
@@ -61,13 +80,14 @@ def optimizer(tx: optax.GradientTransformation | optax.MultiSteps) -> Optimizer:
                 "hp.optimizer reads the flags and masks from the params, but update got none. "
                 "Call tx.update(grads, state, params)."
             )
-        view = View(params)
-        current = state.with_dynamic_masks(inner, state.adapted(inner, _checked(old), view), view)
-        updates, new = _run_cohorts(inner, view, view.grads(grads), current, _viewed(extra, view))
+        view = state.view_for(_checked(old), params)
+        with selecting_in(view.sites):
+            current = state.with_dynamic_masks(inner, state.adapted(inner, clocks, old, view), view)
+            updates, new = _step(inner, clocks, view, view.grads(grads), current, _viewed(extra, view))
         return view.updates(updates, grads), new
 
     result = Optimizer(init, update)
-    result.adapt = lambda old, params: state.adapted(inner, _checked(old), View(params))
+    result.adapt = adapt
     return result
 
 
@@ -103,27 +123,26 @@ def _viewed(extra: dict[str, object], view: View) -> dict[str, object]:
     return {name: translated(name, argument) for name, argument in extra.items()}
 
 
-def _run_cohorts(
+def _step(
     tx: optax.GradientTransformationExtraArgs,
+    clocks: Clocks,
     view: View,
     grads: optax.Updates,
     old: OptimizerState,
     extra: dict[str, object],
 ) -> tuple[optax.Updates, OptimizerState]:
-    """Run `tx` once for each cohort, with that cohort's clocks, and keep the part that belongs to it.
-
-    Each run sees the whole tree, so global norms are right. Under jit, the parts that are not kept are never computed.
-    """
+    """One update of `tx`. The table of clocks has a row for each cohort."""
     params = view.params()
-    updates, inner = tx.update(grads, old.inner, params, **extra)
-    cohorts, clocks = state.cohorts(old, view), []
-    for cohort, its_clocks in enumerate(old.clocks, start=1):
-        its_updates, its_inner = tx.update(grads, anatomy.with_clocks(old.inner, its_clocks), params, **extra)
-        clocks.append(tuple(anatomy.read_clocks(its_inner)))
-        updates, inner = anatomy.blend(
-            (updates, inner),
-            (its_updates, its_inner),
-            view.treedef,
-            lambda i, ours, theirs, cohort=cohort: theirs if cohorts[i] == cohort else ours,  # type: ignore[misc]
-        )
-    return updates, old._replace(inner=inner, clocks=tuple(clocks))
+
+    def update(grads: optax.Updates, inner: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
+        return tx.update(grads, inner, params, **extra)
+
+    if not old.clocks:
+        updates, inner = update(grads, old.inner)
+        return updates, old._replace(inner=inner)
+    first = clocks.read(old.inner)
+    clocks.expect(old.inner, len(old.clocks[0]))
+    table = jnp.stack([as_row(row) for row in (first, *old.clocks)])
+    updates, inner, table = clocks.step(update, grads, old.inner, view.treedef, table, state.cohorts(old, view))
+    later = tuple(tuple(table[i, j].astype(x.dtype) for j, x in enumerate(first)) for i in range(1, len(table)))
+    return updates, old._replace(inner=inner, clocks=later)

@@ -35,6 +35,7 @@ class _Layout:
         self.shape = mask.value_shape or (1,)
         pattern = np.atleast_1d(mask.pattern)
         self.picked = tuple(axis for axis, size in enumerate(pattern.shape) if axis == 0 or size != 1)
+        self.spans_first_axis = pattern.shape[0] == 1 and self.shape[0] > 1
         self.front = tuple(range(len(self.picked)))
         self.chosen = np.broadcast_to(
             pattern.reshape([pattern.shape[axis] for axis in self.picked]), [self.shape[axis] for axis in self.picked]
@@ -54,6 +55,27 @@ class _Layout:
         if len(held) != len(self.shape) or any(held[axis] != self.shape[axis] for axis in self.picked):
             return False
         return entries == (len(self.indices[0]), *(size for axis, size in enumerate(held) if axis not in self.picked))
+
+    def unfold(self, entries: jax.Array) -> jax.Array:
+        """The trainable leaf with the value's rank. If the mask varies along one axis, that is the slice it selects."""
+        if not self.value_shape and self.entries_shape == (1,):
+            return entries[..., 0]
+        if len(self.picked) == 1:
+            return entries
+        at, first = entries.ndim - len(self.entries_shape), self.shape[0] if self.spans_first_axis else 1
+        sizes = (first, *[1] * (len(self.picked) - 2), entries.shape[at] // first)
+        split = entries.reshape(*entries.shape[:at], *sizes, *entries.shape[at + 1 :])
+        return jnp.moveaxis(split, [at + axis for axis in self.front], [at + axis for axis in self.picked])
+
+    def fold(self, array: jax.Array) -> jax.Array:
+        """The inverse of `unfold`."""
+        if not self.value_shape and self.entries_shape == (1,):
+            return array[..., None]
+        if len(self.picked) == 1:
+            return array
+        at = array.ndim - len(self.shape)
+        moved = jnp.moveaxis(array, [at + axis for axis in self.picked], [at + axis for axis in self.front])
+        return moved.reshape(*moved.shape[:at], self.entries_shape[0], *moved.shape[at + len(self.picked) :])
 
     def _picked_first(self, dense: jax.Array) -> jax.Array:
         return jnp.moveaxis(jnp.atleast_1d(dense), self.picked, self.front)
@@ -83,6 +105,9 @@ class _Layout:
         per_id = chosen.reshape(*ids.shape, int(np.prod(self.chosen.shape[1:])))
         slots = jnp.asarray(self.starts)[ids][..., None] + jnp.cumsum(per_id, -1, dtype=jnp.int32) - 1
         found = entries.at[slots.reshape(chosen.shape)].get(mode="clip")
+        if ids.ndim:  # an array clamps an id that is out of range, and drops its gradient unless the id is a scalar
+            in_range = jnp.ones(self.shape[0], bool).at[ids].get(mode="fill", fill_value=False)
+            found = hold(found, jnp.expand_dims(in_range, range(ids.ndim, found.ndim)))
         chosen = chosen.reshape(chosen.shape + (1,) * (entries.ndim - 1))
         source, target = ([ids.ndim - 1 + axis for axis in axes[1:]] for axes in (self.front, self.picked))
         return jnp.where(jnp.moveaxis(chosen, source, target), jnp.moveaxis(found, source, target), held_rows)
@@ -105,6 +130,15 @@ def _layout(rules: Rules) -> _Layout:
     if rules.mask not in _LAYOUTS:
         _LAYOUTS[rules.mask] = _Layout(rules.mask)
     return _LAYOUTS[rules.mask]
+
+
+def unfolded(trained: jax.Array, rules: Rules) -> jax.Array:
+    """`Storage.trained` with the rank of the value, which masks and labels of optimizers go by."""
+    return _layout(rules).unfold(trained) if rules.storage == "compact" else trained
+
+
+def folded(array: jax.Array, rules: Rules) -> jax.Array:
+    return _layout(rules).fold(array) if rules.storage == "compact" else array
 
 
 class CompactStorage(Storage):

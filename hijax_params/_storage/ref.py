@@ -6,10 +6,6 @@ static would go stale. They share a second Ref with one byte for each entry.
 
 from __future__ import annotations
 
-import itertools
-import weakref
-from collections.abc import Iterable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,18 +17,7 @@ from .._rules.hold import hold
 from .._rules.masks import MaskLike, StaticMask, as_booleans
 from .._rules.rules import Rules
 from .base import Leaves, Storage
-
-_MASKED_OUT, _FROZEN, _HAS_MASK = np.uint8(1), np.uint8(2), np.uint8(4)
-
-# For each Ref of flags that `fork` made, by id: the id of the value that it governs, and when it was made.
-_FORKS: dict[int, tuple[int, int]] = {}
-_SERIAL = itertools.count(1)
-
-
-def is_superseded(leaves: Leaves, by: Iterable[object]) -> bool:
-    """Whether one of the Refs `by` holds flags for the same value that were made later, as by `hp.freeze`."""
-    _, made = _FORKS.get(id(leaves[1]), (None, 0))
-    return any(value == id(leaves[0]) and later > made for value, later in (_FORKS.get(id(x), (None, 0)) for x in by))
+from .flags import FROZEN, HAS_MASK, MASKED_OUT, forked, note_change
 
 
 class RefStorage(Storage):
@@ -58,7 +43,8 @@ class RefStorage(Storage):
 
     def with_frozen(self, leaves: Leaves, rules: Rules, frozen: bool) -> tuple[Leaves, Rules]:
         flags = leaves[1]
-        flags[...] = flags[...] | _FROZEN if frozen else flags[...] & ~_FROZEN
+        flags[...] = flags[...] | FROZEN if frozen else flags[...] & ~FROZEN
+        note_change(leaves)
         return leaves, rules
 
     def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
@@ -66,16 +52,15 @@ class RefStorage(Storage):
         bits: jax.Array | np.uint8 = np.uint8(0)
         if mask is not None:
             mask = as_booleans(mask, value.shape) if rules.dynamic_mask else StaticMask.of(mask, value.shape).pattern
-            bits = jnp.where(mask if value.size else True, _HAS_MASK, _HAS_MASK | _MASKED_OUT)
-        flags[...] = flags[...] & _FROZEN | jax.lax.broadcast_to_rank(bits, flags.ndim)
+            bits = jnp.where(mask if value.size else True, HAS_MASK, HAS_MASK | MASKED_OUT)
+        flags[...] = flags[...] & FROZEN | jax.lax.broadcast_to_rank(bits, flags.ndim)
+        note_change(leaves)
         return leaves, rules
 
     def fork(self, leaves: Leaves) -> Leaves:
-        flags = jax.new_ref(leaves[1][...])
-        if not isinstance(flags, Tracer):
-            _FORKS[id(flags)] = id(leaves[0]), next(_SERIAL)
-            weakref.finalize(flags, _FORKS.pop, id(flags))
-        return leaves[0], flags
+        leaves = forked(leaves)
+        note_change(leaves)
+        return leaves
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         return leaves
@@ -90,15 +75,15 @@ class RefStorage(Storage):
         return leaves, rules
 
     def frozen(self, leaves: Leaves, rules: Rules) -> bool:
-        return _any(leaves[1], _FROZEN)
+        return _any(leaves[1], FROZEN)
 
     def mask(self, leaves: Leaves, rules: Rules) -> Booleans | None:
-        if not rules.dynamic_mask and _any(leaves[1], _HAS_MASK) is False:
+        if not rules.dynamic_mask and _any(leaves[1], HAS_MASK) is False:
             return None
-        return _none_of(leaves, _MASKED_OUT)
+        return _none_of(leaves, MASKED_OUT)
 
     def trainable(self, leaves: Leaves, rules: Rules) -> jax.Array:
-        return _none_of(leaves, _MASKED_OUT | _FROZEN)
+        return _none_of(leaves, MASKED_OUT | FROZEN)
 
     def unpack(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return _contents(leaves[0])

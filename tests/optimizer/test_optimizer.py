@@ -236,7 +236,7 @@ def test_steps_compile_once_and_donate(kind):
 def test_one_param_in_two_places_is_refused():
     shared = hp.Param(2.0)
     params = hp.freeze({"encoder": {"w": shared}, "decoder": {"w": shared}, "b": 1.0}, "b")
-    with pytest.raises(ValueError, match="'decoder/w' and 'encoder/w'.*storage=\"ref\""):
+    with pytest.raises(ValueError, match="'decoder/w' and 'encoder/w'.*hp.tie.*storage=\"ref\""):
         hp.optimizer(ADAMW).init(params)
 
 

@@ -97,3 +97,33 @@ def test_slicing_the_leaves_is_an_error():
     p = hp.Param(jnp.ones((2, 3)), mask=True, storage="compact")
     with pytest.raises(ValueError, match="dynamic_mask=True"):
         jax.vmap(jnp.sum)(p)
+
+
+@pytest.mark.parametrize("mask", ["all", "scattered"])
+def test_an_id_out_of_range_is_read_and_differentiated_as_in_an_array(mask):
+    ids = [jnp.array([9, 5, -9, -1]), np.array([[200]], np.uint8), jnp.array(9), jnp.array(-9), (jnp.array([6]), ...)]
+    weights = [1.0, 10.0, 100.0, 1000.0, 10000.0]
+
+    def loss(p, ids):
+        return sum(weight * jnp.sum(p[index] ** 2) for weight, index in zip(weights, ids, strict=True))
+
+    value, grad = jax.value_and_grad(loss)(hp.Param(TABLE, mask=MASKS[mask], storage="compact"), ids)
+    expected_value, expected = jax.value_and_grad(loss)(jnp.asarray(TABLE), ids)
+    close(value, expected_value)
+    close(grad.raw, expected * MASKS[mask])
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_decay_mask_sees_the_rank_of_the_value(mask):
+    tx = hp.optimizer(optax.add_decayed_weights(1.0, lambda tree: jax.tree.map(lambda x: x.ndim == 3, tree)))
+    p = hp.Param(TABLE, mask=MASKS[mask], storage="compact")
+    close(jax.jit(lambda p: step(tx, p, tx.init(p), TABLE)[0].value)(p), np.where(MASKS[mask], 3 * TABLE, TABLE))
+
+
+def test_a_mask_along_one_axis_shows_the_optimizer_that_slice():
+    seen = []
+    tx = hp.optimizer(optax.stateless(lambda grads, params: seen.append(params) or grads))
+    params = [hp.Param(x, mask=mask, storage="compact") for x, mask in [(TABLE, MASKS["last axis"]), (2.0, True)]]
+    step(tx, params, tx.init(params))
+    equal(seen[0][0], TABLE[:, :, [0, 2]])
+    assert seen[0][1].shape == ()

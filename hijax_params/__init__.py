@@ -4,7 +4,7 @@ from . import _pickles, constraints, hooks, pruning  # noqa: F401  (`_pickles` k
 from ._checkpoint import from_state, load, save, to_state
 from ._implicit import custom_gradient, fixed_point
 from ._implicit.uncertainty import covariance
-from ._optimizer import OptimizerState, optimizer
+from ._optimizer import OptimizerState, labels, optimizer
 from ._optimizer.trainer import Trainer
 from ._param import Param
 from ._trees.edits import combine, freeze, partition, unfreeze, unwrap, wrap
@@ -28,6 +28,7 @@ __all__ = [
     "from_state",
     "hooks",
     "is_param",
+    "labels",
     "load",
     "map",
     "optimizer",

@@ -1,7 +1,7 @@
 """Parameters that carry their own training rules, which any `jax.grad` obeys."""
 
 from . import _pickles, constraints, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
-from ._checkpoint import from_state, load, save, to_state
+from ._checkpoint import from_state, load, load_weights, save, save_weights, to_state
 from ._implicit import custom_gradient, fixed_point
 from ._implicit.uncertainty import covariance
 from ._optimizer import OptimizerState, labels, optimizer
@@ -30,12 +30,14 @@ __all__ = [
     "is_param",
     "labels",
     "load",
+    "load_weights",
     "map",
     "optimizer",
     "partition",
     "pruning",
     "ravel",
     "save",
+    "save_weights",
     "summary",
     "to_state",
     "unfreeze",

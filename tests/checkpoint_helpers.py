@@ -1,9 +1,12 @@
 """What the checkpoint tests share: a strict comparison of trees, and files put together by hand."""
 
 import json
+import os
+import shutil
 
 import jax
 import numpy as np
+import pytest
 import safetensors.numpy
 
 import hijax_params as hp
@@ -13,7 +16,8 @@ def facts(leaf):
     """All that a checkpoint must keep of a leaf, with the numbers as bytes."""
     if hp.is_param(leaf):
         mask = None if leaf.mask is None else (leaf.mask.shape, np.asarray(leaf.mask).tolist())
-        return leaf.storage, leaf.frozen, leaf.dynamic_mask, leaf.hook, leaf.constraint, mask, facts(leaf.raw)
+        options = leaf.storage, leaf.frozen, leaf.dynamic_mask, leaf.hook, leaf.constraint
+        return *options, np.asarray(leaf.bounds).tolist(), mask, facts(leaf.raw)
     if isinstance(leaf, jax.Array):
         is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         numbers = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
@@ -69,3 +73,21 @@ def read_all(folder):
     homes = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     shards = {home: safetensors.numpy.load_file(folder / home) for home in set(homes.values())}
     return {name: shards[home][name] for name, home in homes.items()}
+
+
+def at_each_step(folder, save):
+    """Copies of `folder` as it is before each change that `save()` makes to a name in it, and at the end."""
+    copies = []
+
+    def copy():
+        copies.append(shutil.copytree(folder, folder.with_name(f"step{len(copies)}"), symlinks=True))
+
+    def after_a_copy(call):
+        return lambda *args, **kwargs: (copy(), call(*args, **kwargs))[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "rename", "unlink"):
+            patch.setattr(os, name, after_a_copy(getattr(os, name)))
+        save()
+    copy()
+    return copies

@@ -55,12 +55,12 @@ def replace_all(main: Path, files: Mapping[str, Write], is_earlier: Callable[[st
             _sync(work / "new")
             with _alone_in(folder):
                 names = all_names()
-                if any(os.path.lexists(folder / name) for name in names) and _link_old(work, names):
-                    _swap(work.rename(work.with_suffix(".swap")), names)
-                else:
-                    _rename(work, names)
-                for left in _swaps(work):
-                    shutil.rmtree(left, ignore_errors=True)
+                has_links = any(os.path.lexists(folder / name) for name in names) and _link_old(work, names)
+                # Under this name the folder outlives an error, since it may then hold the only copy.
+                (_swap if has_links else _rename)(work.rename(work.with_suffix(".swap")), names)
+                if not any((folder / name).is_symlink() for name in names):
+                    for left in _swaps(work):
+                        shutil.rmtree(left, ignore_errors=True)
         finally:
             shutil.rmtree(work, ignore_errors=True)
 
@@ -96,14 +96,15 @@ def _swap(work: Path, names: list[str]) -> None:
         _sync(folder)
         os.replace(work / "next", work / "current")
         _sync(work)
-    finally:  # after an error this puts the old files back
-        for name in names:
-            if os.path.lexists(work / "current" / name):
-                os.replace(work / "current" / name, folder / name)
-            else:
-                (folder / name).unlink(missing_ok=True)
-        _sync(folder)
-        shutil.rmtree(work, ignore_errors=True)
+    finally:  # after an error this puts the old files back. If it fails itself, the links serve as well
+        with contextlib.suppress(OSError):
+            for name in names:
+                if os.path.lexists(work / "current" / name):
+                    os.replace(work / "current" / name, folder / name)
+                else:
+                    (folder / name).unlink(missing_ok=True)
+            _sync(folder)
+            shutil.rmtree(work)
 
 
 def _rename(work: Path, names: list[str]) -> None:

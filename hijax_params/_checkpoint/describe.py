@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 import jax
@@ -32,14 +32,21 @@ from .tensors import DTYPES, Array, Tensor
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-def describe(tree: object) -> tuple[Node, dict[str, Tensor]]:
+def describe(tree: object, left_out: Container[int] = ()) -> tuple[Node, dict[str, Tensor]]:
+    """`left_out` has the ids of leaves to describe as None."""
     load_backends()
-    describer = _Describer()
+    describer = _Describer(left_out)
     return describer.node(tree, ()), describer.named_tensors()
 
 
+def free_name(name: str, taken: Container[str]) -> str:
+    names = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
+    return next(name for name in names if name not in taken and name != container.METADATA)
+
+
 class _Describer:
-    def __init__(self) -> None:
+    def __init__(self, left_out: Container[int]) -> None:
+        self._left_out = left_out
         self._wanted: list[tuple[Node, str, str, Tensor]] = []
         self._first: dict[Hashable, tuple[Node, object]] = {}
         self._groups = itertools.count()
@@ -54,7 +61,7 @@ class _Describer:
             else:
                 node[field], tensors[name] = name, tensor
         for node, field, name, tensor in late:
-            node[field] = next(free for n in itertools.count(2) if (free := f"{name}#{n}") not in tensors)
+            node[field] = free_name(name, tensors)
             tensors[node[field]] = tensor
         return tensors
 
@@ -79,7 +86,7 @@ class _Describer:
                 "which is the limit. Flatten it, and check that it does not contain itself."
             )
         with _paths.at(join(keys)):
-            content, _ = unboxed(boxed)
+            content = None if id(boxed) in self._left_out else unboxed(boxed)[0]
             branch = kinds.branch(content)
             if branch is None:
                 node = self._leaf(content, join(keys))
@@ -113,7 +120,11 @@ class _Describer:
         return node
 
     def _encode(self, node: Node, rules: Rules, shape: Shape | None, path: str) -> None:
-        node |= encoding.encode(rules, shape, lambda field, x: self._tensor(node, field, path, x, lambda: x))
+        arrays: dict[str, np.ndarray] = {}
+        node |= encoding.encode(rules, shape, arrays.__setitem__)  # the tensors get their names later
+        for field, array in arrays.items():
+            holder, field = (node[field], "ends") if field == "bounds" else (node, field)
+            self._tensor(holder, field, path, array, array.view)
 
     def _leaf(self, leaf: object, path: str) -> Node:
         if isinstance(leaf, Param):

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.types import Shape
-from .._param import Edits, Param
-from .._param.options import to_raw
+from .._param import Edits, Param, rules_of
+from .._param.options import raw_for
 from .places import Place
-from .tensors import Array, Tensor, check_range, fits_jax, new_array, sharding_of, to_device
+from .tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
 
 Pieces = Mapping[Shape, Tensor]  # by their index in the stack
 
@@ -52,7 +52,7 @@ def dtype_for(place: Place, tensor: Tensor, cast: bool) -> np.dtype:
     return place.dtype
 
 
-def filled(place: Place, pieces: Pieces, cast: bool, edits: Edits) -> object:
+def filled(place: Place, pieces: Pieces, cast: bool, edits: Edits, to_device: Mover) -> object:
     """The new leaf. A Ref is written once `edits` ends."""
     leaf, dtype = place.leaf, dtype_for(place, next(iter(pieces.values())), cast)
     value = _stacked(place.shape, dtype, _read(place, pieces, dtype))
@@ -61,7 +61,7 @@ def filled(place: Place, pieces: Pieces, cast: bool, edits: Edits) -> object:
     value = to_device(value, sharding_of(leaf))
     if not isinstance(leaf, Param):
         return edits.put(leaf, value)
-    raw = to_raw(value, leaf.constraint)
+    raw = raw_for(value, rules_of(leaf), is_saved=True)
     if len(pieces) < len(place.pieces):  # the way through the value would round the other layers
         raw = _only_at(pieces, raw, leaf.raw)
     return edits.put(leaf, raw)

@@ -6,7 +6,6 @@ A leaf that cannot be restored raises `Mismatch`, before any numbers are read.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -15,34 +14,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.types import Shape
-from .._param import Edits, Param, from_leaves, from_raw, refs_of, rules_of
-from .._param.options import OPTIONS, to_raw
-from .._rules import builtin, encoding
-from .._rules.masks import StaticMask, as_booleans
-from ..constraints import Constraint
+from .._param import Edits, Param, refs_of
 from . import nodes as kinds
 from .container import damaged
 from .manifest import Node
-from .tensors import DTYPES, Array, Tensor, fits_jax, sharding_of, text, to_device, to_host
+from .params import ParamPlanner
+from .problems import Mismatch
+from .tensors import DTYPES, Array, Mover, Tensor, fits_jax, sharding_of, text, to_host
 
 Build = Callable[[], Any]
 
 NO_LIKE = object()  # None is a tree too
 
 
-class Mismatch(Exception):
-    """What is wrong at one path."""
-
-
 class LeafPlanner:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
-        self.edits = Edits()
+        self.edits, self.to_device = Edits(), Mover()
+        self.params = ParamPlanner(tensors, self.edits, self.to_device)
         self._sources: dict[int, Hashable] = {}
-        self._values: dict[int, Param] = {}
-
-    def fetch(self, name: str) -> np.ndarray:
-        return np.asarray(self.tensors[name].fetch())
 
     def plan(self, node: Node, like: object) -> Build:
         if node["kind"] == "kept":
@@ -64,7 +54,9 @@ class LeafPlanner:
             if self._sources.setdefault(id(ref), source) != source:
                 raise Mismatch("`like` has this Ref in another place too, but the checkpoint has two separate values")
         if node["kind"] == "param" or isinstance(like, Param):
-            return self._param(node, like)
+            if node.get("form") != "python":
+                _require_jax_dtype(self.tensors[node["tensor"]])
+            return self.params.plan(node, like)
         return self._array(node, like)
 
     def _compare(self, node: Node, like: Any) -> None:
@@ -112,97 +104,7 @@ class LeafPlanner:
         return (lambda: jax.new_ref(build())) if form == "ref" and like is NO_LIKE else build
 
     def _placed(self, read: Build, like: object) -> Build:
-        return lambda: self.edits.put(like, to_device(read(), sharding_of(like)))
-
-    def _param(self, node: Node, like: Any) -> Build:
-        is_in_place = isinstance(like, Param) and bool(refs_of(like))
-        tensor = self.tensors[node["raw" if "raw" in node else "tensor"]]
-        value = self.tensors[node["tensor"]]
-        if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
-            raise damaged("a value and its raw numbers differ in shape or dtype")
-        if node.get("form") != "python":
-            _require_jax_dtype(tensor)
-        if refs_of(like) and not is_in_place:
-            raise Mismatch('a Param in the checkpoint, a bare Ref in `like`. Use a Param with storage="ref" there')
-        options = self._options(node, like)
-        if is_in_place:
-            for name in ("hook", "constraint"):
-                if options[name] != getattr(like, name):
-                    raise Mismatch(
-                        f"{name}={options[name]!r} in the checkpoint, {getattr(like, name)!r} in `like`. A ref Param "
-                        f"is filled in place, where its {name} cannot change. Give it the same {name}, or get new "
-                        'Params with like=hp.wrap(like, storage="array")'
-                    )
-        static = rules_of(like).mask if node.get("foreign") else None
-        mask_for = tuple(node.get("mask_for", tensor.shape if static is None else static.value_shape))
-        sharding = sharding_of(like)
-
-        def build() -> Param:
-            numbers = tensor.fetch()
-            raw = to_device(numbers.astype(like.dtype) if node.get("form") == "python" else numbers, sharding)
-            del numbers
-            mask = self.tensors[node["mask"]].fetch() if "mask" in node else options["mask"]
-            if node.get("foreign"):
-                raw = to_raw(raw, options["constraint"])
-            elif isinstance(node.get("constraint"), dict):
-                _check_constraint(options["constraint"], raw, value.fetch())
-            if mask is not None and options["dynamic_mask"] and mask.shape == raw.shape:
-                mask = to_device(mask, sharding_of(raw))
-            if is_in_place:
-                mask = None if mask is None else as_booleans(mask, raw.shape)
-                return self.edits.put(like, raw, frozen=options["frozen"], mask=mask)
-            param = _made(raw, options | {"mask": mask}, mask_for)
-            if "shared_value" in node:
-                first = self._values.setdefault(node["shared_value"], param)
-                if not (refs_of(first) and refs_of(param)) or (first.shape, first.dtype) != (param.shape, param.dtype):
-                    raise damaged("Params that share a value differ in shape, dtype or storage")
-                param = from_leaves(rules_of(param), (refs_of(first)[0], *refs_of(param)[1:]))
-            # Waiting frees the temporary arrays. A Ref can only be waited for by reading it.
-            jax.block_until_ready(param if not refs_of(param) else param.frozen)
-            return param
-
-        return build
-
-    def _options(self, node: Node, like: object) -> dict[str, Any]:
-        """The options of the Param to be made. A mask that is in the checkpoint has yet to be read."""
-        if node.get("foreign"):
-            options = {name: getattr(like, name) for name in OPTIONS}
-            if isinstance(options["mask"], jax.ShapeDtypeStruct):
-                raise Mismatch("the file has no masks, and the dynamic mask in `like` is only a shape. Pass a real one")
-            return options
-        own = {kind: _own_function(kind, name, like) for kind, name in encoding.own_functions(node).items()}
-        return encoding.decode(node | {"mask": None}, (), self.fetch, **own).options()
-
-
-def _own_function(kind: str, name: str, like: object) -> object:
-    function = getattr(rules_of(like), kind)
-    if function is None or isinstance(function, builtin.Builtin):
-        raise Mismatch(
-            f"it was saved with your own {kind} ({name}), and a checkpoint holds no code. "
-            f"Pass like= with a Param that has this {kind} here"
-        )
-    return function
-
-
-def _made(raw: jax.Array, options: dict[str, Any], mask_for: Shape) -> Param:
-    """A Param whose static mask was made for the shape `mask_for`, which `vmap` or `scan` may have changed since."""
-    if mask_for == raw.shape:
-        return from_raw(raw, options)
-    if raw.ndim > len(mask_for) and raw.shape[raw.ndim - len(mask_for) :] == mask_for:
-        return jax.vmap(lambda raw: _made(raw, options, mask_for))(raw)
-    unmasked = from_raw(raw, options | {"mask": None})
-    return from_leaves(rules_of(unmasked).replace(mask=StaticMask.of(options["mask"], mask_for)), (unmasked.raw,))
-
-
-def _check_constraint(constraint: Constraint, raw: jax.Array, saved: Array) -> None:
-    """A checkpoint cannot say which function the user's own constraint was, but it knows what came out of it."""
-    tolerance = math.sqrt(jnp.finfo(raw.dtype).eps)
-    saved = to_device(saved, sharding_of(raw))
-    if not jnp.allclose(constraint.forward(raw), saved, rtol=tolerance, atol=tolerance**2, equal_nan=True):
-        raise ValueError(
-            f"the constraint {constraint!r} in `like` does not give the value that was saved. "
-            "Pass the constraint that the Param had then."
-        )
+        return lambda: self.edits.put(like, self.to_device(read(), sharding_of(like)))
 
 
 def _require_jax_dtype(tensor: Tensor) -> None:
@@ -223,7 +125,7 @@ def _is_numpy(like: object) -> bool:
 
 
 def _same(saved: np.dtype, dtype: np.dtype) -> bool:
-    return str(saved) == dtype.name  # by name, which leaves byte order out
+    return saved == dtype or str(saved) == dtype.name  # by name, which leaves byte order out
 
 
 def _kind(dtype: np.dtype) -> str | None:

@@ -26,7 +26,7 @@ from . import nodes as kinds
 from .layout import Layout, dotted
 from .places import Place, places
 from .problems import listing
-from .tensors import DTYPES, Array, Tensor
+from .tensors import DTYPES, Array, Mover, Tensor
 
 
 class Loader(Generic[T]):
@@ -129,9 +129,10 @@ class Loader(Generic[T]):
                 self._require_equal(other, place)
         # Converting a large array takes room, of which there is most before the others are loaded.
         chosen = {place.site: place for place in sorted(first.values(), key=lambda place: -math.prod(place.shape))}
+        mover = Mover()
         with Edits() as edits:
             return self.layout.sites.map(
-                lambda site: filling.filled(chosen[site], self.given[chosen[site]], self.cast, edits), chosen
+                lambda site: filling.filled(chosen[site], self.given[chosen[site]], self.cast, edits, mover), chosen
             )
 
     def _require_equal(self, a: Place, b: Place) -> None:
@@ -148,6 +149,7 @@ def _values(source: sources.Source) -> dict[str, Tensor]:
     """The tensors of a file that are values. One that `save` wrote has masks, raw numbers and random keys too."""
     if source.manifest is None:
         return source.tensors
+    source.refuse_delta()
     values = {}
     for node in manifest.nodes(source.manifest["tree"]):
         if "tensor" in node and "key" not in node:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -28,12 +29,22 @@ Check = Callable[[Any], bool]
 
 FORMS = ("jax", "weak", "ref", "numpy", "numpy_scalar", "python")
 OPTIMIZER_PARTS = ("inner", "clocks", "was_trainable")
+_ENTRY: dict[str, Check] = {"dtype": lambda name: isinstance(name, str) and name in DTYPES, "shape": is_shape}
 
 
-def encode(tree: Node, tensors: Mapping[str, Tensor]) -> str:
-    table = {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()}
-    version = 2 if any(is_packed(tensor.dtype, tensor.shape) for tensor in tensors.values()) else 1
-    return json.dumps({"version": version, "tensors": table, "tree": tree}, separators=(",", ":"), allow_nan=False)
+def of(tree: Node, tensors: Mapping[str, Tensor]) -> Node:
+    """A manifest in the lowest version that can hold the tree, so that earlier releases read what they can."""
+    is_new = any(is_packed(tensor.dtype, tensor.shape) for tensor in tensors.values())
+    is_new = is_new or any("bounds" in node for node in nodes(tree))
+    return {"version": 2 if is_new else 1, "tensors": {name: entry(x) for name, x in tensors.items()}, "tree": tree}
+
+
+def entry(tensor: Tensor) -> Node:
+    return {"dtype": tensor.dtype, "shape": tensor.shape}
+
+
+def encode(manifest: Node) -> str:
+    return json.dumps(manifest, separators=(",", ":"), allow_nan=False)
 
 
 def decode(data: str | bytes, found: Mapping[str, Tensor]) -> tuple[Node, dict[str, Tensor]]:
@@ -44,15 +55,36 @@ def decode(data: str | bytes, found: Mapping[str, Tensor]) -> tuple[Node, dict[s
         raise ValueError(
             f"it has format version {version}, which is newer than this release's {VERSION}. Upgrade hijax_params."
         )
-    _check_fields(manifest, {"version": lambda v: _is_count(v) and v > 0, "tensors": _is(dict), "tree": _is(dict)}, "")
-    tensors = {}
-    for name, entry in manifest["tensors"].items():
-        _check_fields(entry, {"dtype": lambda d: isinstance(d, str) and d in DTYPES, "shape": is_shape}, name)
-        tensors[name] = _adopted(name, entry["dtype"], tuple(entry["shape"]), found.get(name))
+    top = {"version": lambda v: _is_count(v) and v > 0, "tensors": _is(dict), "tree": _is(dict), "base?": _is(dict)}
+    _check_fields(manifest, top, ())
+    table, tensors = manifest["tensors"], {}
+    if "base" in manifest:
+        _check_fields(manifest["base"], {"name": _is(str, type(None)), "tensors": _is(list)}, ("base",))
+        for record in manifest["base"]["tensors"]:
+            _check_fields(record, _ENTRY | {"name": _is(str), "sha256": _is(str)}, ("base",))
+    patched = {name for name, x in table.items() if "base" in manifest and isinstance(x, dict) and "over" in x}
+    for name, fields in table.items():
+        if name not in patched:
+            _check_fields(fields, _ENTRY, (name,))
+            tensors[name] = _adopted(name, fields["dtype"], tuple(fields["shape"]), found.get(name))
+    for name in patched:
+        _check_patched(name, table[name], tensors, manifest["base"]["tensors"])
     if unlisted := sorted(found.keys() - tensors.keys()):
         raise damaged(f"its manifest does not list the tensors {unlisted[:5]}")
-    _check_node(manifest["tree"], _schema(tensors), ())
+    _check_node(manifest["tree"], _schema(table), ())
     return manifest, tensors
+
+
+def _check_patched(name: str, fields: Node, stored: Mapping[str, Tensor], records: list[Node]) -> None:
+    def is_reference(over: object) -> bool:
+        if isinstance(over, str):
+            one = "0[01]" if fields["dtype"] == "bool" else f"[0-9a-f]{{{2 * DTYPES[fields['dtype']].itemsize}}}"
+            return bool(re.fullmatch(one, over))
+        record = records[over] if type(over) is int and 0 <= over < len(records) else None
+        return record is not None and (record["dtype"], len(record["shape"])) == (fields["dtype"], len(fields["shape"]))
+
+    patch = dict.fromkeys(("at", "rows") if "at" in fields else (), lambda x: isinstance(x, str) and x in stored)
+    _check_fields(fields, {**_ENTRY, "over": is_reference, **patch}, (name,))
 
 
 def _adopted(name: str, dtype: str, shape: Shape, found: Tensor | None) -> Tensor:
@@ -95,6 +127,9 @@ def _is_count(x: object) -> bool:
     return type(x) is int and x >= 0
 
 
+_COMMON = {"kind": _is(str), "shared?": _is_count}  # the fields of every node
+
+
 def _is_function(x: object) -> bool:
     if isinstance(x, dict):
         return list(x) == ["own"] and isinstance(x["own"], str)
@@ -107,14 +142,19 @@ def _are_children(pairs: object) -> bool:
     return len(dict(children({"children": pairs}))) == len(pairs)
 
 
-def _schema(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Check]]:
+def _schema(tensors: Mapping[str, Node]) -> dict[str, dict[str, Check]]:
     """The fields of each kind of node, and of a seat. Those that end in `?` may be left out."""
 
     def is_tensor(name: object) -> bool:
         return isinstance(name, str) and name in tensors
 
     def is_mask(name: str) -> bool:
-        return is_tensor(name) and tensors[name].dtype == "bool"
+        return is_tensor(name) and tensors[name]["dtype"] == "bool"
+
+    def are_bounds(x: object) -> bool:
+        if isinstance(x, dict):
+            return list(x) == ["ends"] and is_tensor(x["ends"])
+        return isinstance(x, list) and list(map(type, x)) == [str, str]
 
     branch: dict[str, Check] = {"children": _are_children}
     layout: dict[str, Check] = {"storage": _is(str), "dynamic_mask": _is(bool), "mask?": is_mask, "mask_for?": is_shape}
@@ -136,22 +176,26 @@ def _schema(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Check]]:
             "frozen": _is(bool),
             "hook?": _is_function,
             "constraint?": _is_function,
+            "bounds?": are_bounds,
             "shared_value?": _is_count,
         },
         "seat": {**layout, "path": _is(str), "value_shape": is_shape, "shape": is_shape, "cohort": _is_count},
     }
 
 
-def _check_fields(node: object, fields: Mapping[str, Check], where: str) -> None:
-    place = f"its manifest at {where!r}" if where else "its manifest"
+def _check_fields(node: object, fields: Mapping[str, Check], keys: Keys) -> None:
+    def fault(what: str) -> ValueError:
+        return damaged(f"its manifest at {join(keys)!r} {what}" if keys else f"its manifest {what}")
+
     if not isinstance(node, dict):
-        raise damaged(f"{place} is not a JSON object")
-    if unknown := node.keys() - {field.rstrip("?") for field in fields}:
-        raise damaged(f"{place} has the unknown field {min(unknown)!r}")
+        raise fault("is not a JSON object")
+    for name in node:
+        if name.endswith("?") or (name not in fields and f"{name}?" not in fields):
+            raise fault(f"has the unknown field {name!r}")
     for field, check in fields.items():
-        name = field.rstrip("?")
-        if not (check(node[name]) if name in node else field.endswith("?")):
-            raise damaged(f"{place} has no valid {name!r}")
+        name = field.removesuffix("?")
+        if not (check(node[name]) if name in node else name != field):
+            raise fault(f"has no valid {name!r}")
 
 
 def _check_node(node: Node, schema: dict[str, dict[str, Check]], keys: Keys) -> None:
@@ -160,7 +204,7 @@ def _check_node(node: Node, schema: dict[str, dict[str, Check]], keys: Keys) -> 
     path, kind = join(keys), node.get("kind") if isinstance(node, dict) else None
     if not isinstance(kind, str) or kind not in schema or kind == "seat":
         raise damaged(f"its manifest has a node of no known kind at {path!r}")
-    _check_fields(node, {**schema[kind], "kind": _is(str), "shared?": _is_count}, path)
+    _check_fields(node, schema[kind] | _COMMON, keys)
     for key, child in children(node):
         _check_node(child, schema, (*keys, key))
     if kind == "param" and ("raw" in node) != ("constraint" in node):
@@ -170,6 +214,6 @@ def _check_node(node: Node, schema: dict[str, dict[str, Check]], keys: Keys) -> 
         if tuple(parts) != OPTIMIZER_PARTS:
             raise damaged(f"the optimizer state at {path!r} lacks a part")
         for seat in node["seats"]:
-            _check_fields(seat, schema["seat"], path)
+            _check_fields(seat, schema["seat"], keys)
             if seat["cohort"] > len(children(parts["clocks"])):
                 raise damaged(f"the optimizer state at {path!r} has no clocks for {seat['path']!r}")

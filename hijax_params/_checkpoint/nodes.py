@@ -56,6 +56,11 @@ def identity(node: object, content: object) -> Hashable | None:
     return id(content) if isinstance(content, Param) or refs_of(content) else None
 
 
+def cell(node: object, content: object) -> int | None:
+    """The id of the Ref or the framework's variable through which a training step changes a leaf in place."""
+    return id(refs_of(content)[0]) if refs_of(content) else id(node) if box_for(node) else None
+
+
 def is_key_array(leaf: Shaped) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

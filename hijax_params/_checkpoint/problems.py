@@ -1,10 +1,14 @@
-"""Lists in errors and warnings, cut to a length that can be read."""
+"""What is wrong with a checkpoint is collected, and told in one list of a length that can be read."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 _SHOWN = 20
+
+
+class Mismatch(Exception):
+    """What is wrong at one path."""
 
 
 def listing(heading: str, problems: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import optax
@@ -24,10 +25,10 @@ from .._trees.paths import join
 from .._trees.walk import Keys, unboxed
 from . import manifest
 from . import nodes as kinds
-from .leaves import NO_LIKE, Build, LeafPlanner, Mismatch
+from .leaves import NO_LIKE, Build, LeafPlanner
 from .manifest import Node
-from .problems import listing
-from .tensors import Tensor
+from .problems import Mismatch, listing
+from .tensors import Tensor, to_host
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
 _PLAIN = {"dict": dict, "list": list, "tuple": tuple}
@@ -48,6 +49,27 @@ def restore(tree: Node, tensors: Mapping[str, Tensor], like: object, problems: t
         return build()
 
 
+def _at(keys: Keys, call: Build) -> Any:
+    try:
+        return call()
+    except (ValueError, TypeError) as error:
+        _paths.name_in(error, join(keys))
+        raise
+
+
+@dataclasses.dataclass(slots=True)
+class _Once:
+    """`functools.cache` for a function of no arguments, at a small part of the cost to make one."""
+
+    build: Build | None
+    result: object = None
+
+    def __call__(self) -> object:
+        if self.build is not None:
+            self.result, self.build = self.build(), None
+        return self.result
+
+
 @dataclasses.dataclass(frozen=True)
 class _Relaid:
     """How the layout of a saved optimizer state differs from that of `like`. There the checkpoint decides."""
@@ -65,7 +87,7 @@ class _Planner:
     problems: list[str]
     relaid: _Relaid | None = None
     shared: dict[Hashable, Build] = dataclasses.field(default_factory=dict)
-    variables: dict[int, tuple[Node, Keys]] = dataclasses.field(default_factory=dict)  # by id, where first met
+    firsts: dict[Hashable, tuple[Node, Keys]] = dataclasses.field(default_factory=dict)  # of each group
     reads: list[tuple[int, Build]] = dataclasses.field(default_factory=list)  # each leaf, with its size
 
     def _problem(self, keys: Keys, what: str) -> Build:
@@ -82,36 +104,47 @@ class _Planner:
             content = alone._content(node, NO_LIKE, keys)
             if not alone.problems:
                 del self.problems[problems:]
+        # A leaf is shared as it was when saved. A container is shared only if `like` shares it too.
+        group: Hashable = (node["shared"], id(like) if "children" in node else None) if "shared" in node else None
+        is_variable = box_for(boxed) is not None
+        if group is not None:
+            self._require_equal(group, node, keys, "it was saved as one with {}, but another tool has changed one")
+        elif "tensor" in node and is_variable and not refs_of(like):
+            # A model that went through `jax.jit` is saved with copies of a shared variable. `like` ties them again.
+            group = "like", id(boxed)
+            self._require_equal(group, node, keys, "`like` shares it with {}, but the two differ in the checkpoint")
+        if "shared_value" in node:
+            message = "it was saved with the value of {}, but another tool has changed one"
+            self._require_equal(("value", node["shared_value"]), {"tensor": node["tensor"]}, keys, message)
         if refs_of(like):
             self.reads.append((0, content))
             return lambda: boxed
-
-        # A leaf is shared as it was when saved. A container is shared only if `like` shares it too.
-        group: Hashable = (node["shared"], id(like) if "children" in node else None) if "shared" in node else None
-        if group is None and "tensor" in node and box_for(boxed):
-            group = self._tie(node, boxed, keys)
         content = self._once(group, content)
         if "tensor" in node:
             self.reads.append((self.leaves.tensors[node["tensor"]].nbytes, content))
-        return self._once((group, id(type(boxed))) if group and box_for(boxed) else None, lambda: close(content()))
+        if boxed is like:
+            return content
+        return self._once((group, id(type(boxed))) if group and is_variable else None, lambda: close(content()))
 
-    def _tie(self, node: Node, variable: object, keys: Keys) -> Hashable:
-        """A model that went through `jax.jit` is saved with copies of a shared variable. `like` ties them again."""
-        first, its_keys = self.variables.setdefault(id(variable), (node, keys))
-        if first is not node and self._contents(first) != self._contents(node):
-            self._problem(keys, f"`like` shares it with {join(its_keys)!r}, but the two differ in the checkpoint")
-        return "like", id(variable)
+    def _require_equal(self, group: Hashable, node: Node, keys: Keys, message: str) -> None:
+        """Only the first node of a group is read, so the others must not say anything else."""
+        first, its_keys = self.firsts.setdefault(group, (node, keys))
+        if first != node and self._contents(first) != self._contents(node):
+            self._problem(keys, message.format(repr(join(its_keys))))
 
-    def _contents(self, node: Node) -> Node:
-        tensors = self.leaves.tensors
-        return {
-            name: hashlib.sha256(np.asarray(tensors[x].fetch()).tobytes()).digest() if name in _TENSORS else x
-            for name, x in node.items()
-        }
+    def _contents(self, node: Node) -> list[tuple[str, object]]:
+        def content(field: str, x: Any) -> object:
+            if field == "bounds" and isinstance(x, dict):
+                return content("tensor", x["ends"])
+            if field not in _TENSORS:
+                return x
+            return hashlib.sha256(to_host(self.leaves.tensors[x].fetch()).reshape(-1).view(np.uint8).data).digest()
 
-    def _once(self, group: Hashable | None, build: Build) -> Build:
-        build = functools.cache(build)
-        return build if group is None else self.shared.setdefault(group, build)
+        fields = (field for below in manifest.nodes(node) for field in below.items())
+        return [(field, content(field, x)) for field, x in fields if field not in ("children", "seats")]
+
+    def _once(self, group: Hashable, build: Build) -> Build:
+        return _Once(build) if group is None else self.shared.setdefault(group, _Once(build))
 
     def _is_relaid(self, node: Node, like: object, keys: Keys) -> bool:
         if self.relaid is None:
@@ -137,16 +170,9 @@ class _Planner:
             self._only_like(like, keys)
             return lambda: None
         try:
-            with _paths.at(join(keys)):
-                read = self.leaves.plan(node, like)
+            return functools.partial(_at, keys, _at(keys, lambda: self.leaves.plan(node, like)))
         except Mismatch as mismatch:
             return self._problem(keys, str(mismatch))
-
-        def build() -> object:
-            with _paths.at(join(keys)):
-                return read()
-
-        return build
 
     def _alone(self, node: Node, keys: Keys) -> Build:
         kind = node["kind"]
@@ -208,6 +234,6 @@ class _Planner:
 
     def _seat(self, node: Node) -> Seat:
         value_shape = tuple(node["value_shape"])
-        rules = encoding.decode(node, value_shape, self.leaves.fetch)
+        rules = encoding.decode(node, value_shape, self.leaves.params.fetch)
         storage_for(rules)  # refuses one that is unknown
         return Seat(node["path"], rules, value_shape, tuple(node["shape"]), node["cohort"])

@@ -31,6 +31,12 @@ class Source:
     files: list[Path]
     manifest: Node | None = None  # if `save` wrote it
 
+    def refuse_delta(self) -> None:
+        if self.manifest is not None and "base" in self.manifest:
+            raise ValueError(
+                "it holds only what differs from a base. Pass the tree that hp.load(path, base=...) gives."
+            )
+
 
 def is_path(source: object) -> bool:
     return isinstance(source, str | bytes | os.PathLike)

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from . import manifest
 from .describe import describe
 from .restore import restore
-from .sources import loading
+from .sources import Source, loading
 from .tensors import DTYPES, Array, Tensor
 
 _MANIFEST = f"{manifest.KEY}+manifest"  # escaping leaves no `+` in the name of a tensor
@@ -33,7 +33,7 @@ def to_state(tree: object) -> dict[str, Array]:
     """
     node, tensors = describe(tree)
     state = {_key(name): _own(tensor.fetch()) for name, tensor in tensors.items() if tensor.nbytes}
-    return state | {_MANIFEST: np.frombuffer(manifest.encode(node, tensors).encode(), np.uint8).copy()}
+    return state | {_MANIFEST: np.frombuffer(manifest.encode(manifest.of(node, tensors)).encode(), np.uint8).copy()}
 
 
 def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
@@ -47,6 +47,7 @@ def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
             raise ValueError(f"it has no {_MANIFEST!r}. Pass the whole dict that hp.to_state returned.")
         found = {_name(key): _tensor(_own(array)) for key, array in state.items() if key != _MANIFEST}
         decoded, tensors = manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found)
+        Source(tensors, [], decoded).refuse_delta()
         return restore(decoded["tree"], tensors, like)
 
 

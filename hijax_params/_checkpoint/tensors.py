@@ -5,6 +5,7 @@ No move changes a dtype, and none leaves a second copy behind.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable
@@ -121,3 +122,24 @@ def to_device(array: Array, sharding: Sharding | None) -> jax.Array:
     # Waiting frees each host buffer before the next one is read.
     placed = jax.device_put(array, sharding)
     return placed if isinstance(placed, Tracer) else placed.block_until_ready()
+
+
+class Mover:
+    """`to_device` for the tensors of one load.
+
+    For a small array `jax.device_put` takes five times as long as a call of a compiled identity. Compiling one takes as
+    long as a hundred puts, so it is done once that many of one shape have come.
+    """
+
+    def __init__(self) -> None:
+        self._counts = collections.Counter[tuple[Shape, np.dtype]]()
+
+    def __call__(self, array: Array, sharding: Sharding | None) -> jax.Array:
+        if sharding is None and isinstance(array, np.ndarray) and array.nbytes <= 2**14:
+            self._counts[array.shape, array.dtype] += 1
+            if self._counts[array.shape, array.dtype] > 100 and jax.sharding.get_abstract_mesh().empty:
+                return _identity(array)
+        return to_device(array, sharding)
+
+
+_identity = jax.jit(lambda array: array)

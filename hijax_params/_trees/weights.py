@@ -1,4 +1,4 @@
-"""Putting numbers into a framework's parameters, at creation or later, so that the rules are kept."""
+"""Declaring the rules of a framework's parameter where it is created."""
 
 from __future__ import annotations
 
@@ -6,17 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.typing import ArrayLike
-
-from .._jax.arraylike import read
-from .._jax.types import T
-from .._param import Edits, Param
-from .._param.options import Options, check_option_names, in_dtype, to_raw
+from .._param.options import Options, check_option_names
 from .edits import wrap
-from .sites import Site, Sites, by_path
 
 
 def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable[..., Any]:
@@ -34,45 +25,3 @@ def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable
         return wrap(init(*args, **kwargs), **options)
 
     return initializer
-
-
-def check_fits(leaf: Param | ArrayLike, value: Param | ArrayLike) -> None:
-    if np.shape(value) != np.shape(leaf):
-        raise ValueError(
-            f"the loaded value has shape {np.shape(value)}, but the model's has shape {np.shape(leaf)}. "
-            "Load weights that were made for this model."
-        )
-
-
-def load_weights(tree: T, weights: object) -> T:
-    """Return `tree` with the values of `weights`, and with its own rules, dtypes and shardings.
-
-    `weights` may cover a part of `tree`, nested or as `{path: array}`. Held entries are loaded too, so a pruned
-    entry is then held at its new value. A ref Param is filled in place.
-
-    >>> load_weights({"w": hp.Param(0.0, frozen=True), "b": 0.0}, {"w": 2.0})
-    {'b': 0.0, 'w': Param(2., dtype=float32, frozen=True)}
-    """
-    sites = Sites(tree)
-    given = by_path(weights, sites, "weights", parameters_only=False)
-    first: dict[int, str] = {}
-    for site in (site for site in sites.all if site.path in given):
-        other = first.setdefault(site.identity, site.path)
-        if other != site.path and not np.array_equal(read(given[other]), read(given[site.path]), equal_nan=True):
-            raise ValueError(f"{other!r} and {site.path!r} are one parameter, but their weights differ. Pass one.")
-
-    def loaded(site: Site) -> object:
-        value = jnp.asarray(read(given[site.path]))
-        check_fits(site.leaf, value)
-        value = (
-            in_dtype(value, site.param.dtype)
-            if site.is_parameter
-            else value.astype(getattr(site.leaf, "dtype", value.dtype))
-        )
-        sharding = getattr(site.leaf, "sharding", None)
-        if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
-            value = jax.device_put(value, sharding)
-        return edits.put(site.leaf, to_raw(value, site.leaf.constraint)) if isinstance(site.leaf, Param) else value
-
-    with Edits() as edits:
-        return sites.map(loaded, [site for site in sites.all if site.path in given])

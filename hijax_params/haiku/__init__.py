@@ -7,7 +7,8 @@ from .._extras import require
 
 require("haiku", "haiku")
 
-from .._trees.weights import load_weights, with_rules
+from .._checkpoint.backends import load_weights
+from .._trees.weights import with_rules
 from ._custom_gradient import custom_gradient
 from ._fixed_point import fixed_point
 from ._statistics import frozen_statistics

@@ -4,7 +4,7 @@ from .._extras import require
 
 require("flax.linen", "flax")
 
-from .._trees.weights import load_weights
+from .._checkpoint.backends import load_weights
 from . import _serialization  # noqa: F401  (registers with `flax.serialization`)
 from ._box import with_rules
 from ._implicit import custom_gradient, fixed_point

@@ -19,11 +19,11 @@ from jax.typing import ArrayLike
 from .._jax import tracing
 from .._jax.arraylike import read
 from .._optimizer.state import Layout, Seat
-from .._param import Param
+from .._param import Param, rules_of
+from .._param.options import as_array, raw_for
 from .._rules import encoding
 from .._rules.masks import StaticMask
 from .._trees import paths as _paths
-from .._trees.weights import check_fits
 
 _USE_SAVE = "hp.save and hp.load keep the rules along with the values."
 
@@ -38,8 +38,12 @@ def _restore_param(target: Param, state: Param | ArrayLike) -> Param:
     if state is target:
         return target
     with _paths.at(serialization.current_path().removeprefix("./")):
-        check_fits(target, state)
-        return target.replace(value=read(state))
+        if np.shape(state) != target.shape:
+            raise ValueError(
+                f"the loaded value has shape {np.shape(state)}, but the model's has shape {target.shape}. "
+                "Load weights that were made for this model."
+            )
+        return target.replace(raw=raw_for(as_array(read(state)), rules_of(target), is_saved=True))
 
 
 def _described(seat: Seat) -> str:

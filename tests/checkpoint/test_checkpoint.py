@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -256,6 +257,11 @@ class Stack(Model):
     [
         (Stack(), "a Stack cannot be saved"),
         (Model(), "a Model cannot be saved"),
+        (functools.partial(Model()), "would be left out.*jax.tree_util.Partial"),
+        (functools.partial(jnp.dot, b=VALUE), "would be left out"),
+        (Stack().__call__, "would be left out"),
+        (jax.jit(Model()), "would be left out"),
+        ((lambda model: lambda x: model(x))(Model()), "would be left out"),
         ({1, 2}, "a set cannot be saved"),
         (np.array(["text"]), "dtype <U4"),
         (np.ma.masked_array([1.0]), "lose its mask"),
@@ -269,6 +275,30 @@ def test_what_cannot_be_saved_is_refused_by_path(path, leaf, message):
     with pytest.raises(TypeError, match=f"'a/0'.*{message}"):
         hp.save(path, {"a": [leaf]})
     assert list(path.parent.iterdir()) == []
+
+
+def test_a_function_with_settings_or_a_constant_is_still_code(trip):
+    table = jnp.ones(2)
+    tree = [functools.partial(jax.nn.gelu, approximate=False), lambda x: x * table, jax.nn.initializers.he_normal()]
+    assert trip(tree, like=tree) == tree
+
+
+@both_routes
+def test_bounds_come_back(trip):
+    tree = [hp.Param(VALUE, bounds=(0.1, None)), make(VALUE, "ref", bounds=([0, 1 / 3], 4), mask=[T, F])]
+    loaded = trip(tree)
+    equal(loaded[0].bounds, (0.1, np.inf))
+    equal(loaded[1].bounds, ([0, 1 / 3], [4, 4]))
+    assert_same(loaded, tree)
+    with pytest.raises(ValueError, match="'1'.*its bounds cannot change"):
+        trip(tree, like=[VALUE, make(VALUE, "ref")])
+
+
+def test_many_small_arrays_of_one_shape_come_back_alike(trip):
+    tree = [hp.Param(np.array([i, np.nan, -0.0], "f4")) for i in range(120)]
+    loaded = trip(tree)
+    assert_same(loaded, tree)
+    assert not any(param.raw.committed for param in loaded)
 
 
 def test_mistaken_calls_say_what_to_do(path):

@@ -16,11 +16,13 @@ import pytest
 import safetensors
 import safetensors.numpy
 from checkpoint_helpers import assert_same, edit_manifest, joined, split
+from flax import serialization
 from helpers import ALL_KINDS, F, T, close, equal, make
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hijax_params as hp
+import hijax_params.linen as hpl
 from hijax_params._checkpoint import container
 
 VALUE = np.array([[1.5, 2.0], [0.25, 3.0]], np.float32)
@@ -110,12 +112,58 @@ def test_a_foreign_value_outside_the_constraint_of_like_is_refused(path):
         hp.load(path, like={"w": hp.Param(VALUE, constraint=hp.constraints.positive())})
 
 
+def edit_tensor(path, name, index, value):
+    """As a tool does that keeps the metadata."""
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata, tensors = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    tensors[name][index] = value
+    safetensors.numpy.save_file(tensors, path, metadata)
+
+
+@pytest.mark.parametrize("value", [5.0, 1.5001])
+def test_a_constrained_value_that_another_tool_changed_is_loaded(path, value):
+    saved = hp.Param(VALUE, constraint=hp.constraints.interval(0, 6))
+    saved = saved.replace(raw=saved.raw.at[1, 1].set(30))
+    hp.save(path, {"w": saved})
+    edit_tensor(path, "w", (0, 0), value)
+    loaded = hp.load(path)["w"]
+    close(loaded.value[0, 0], value, 1e-6)
+    equal(loaded.raw.ravel()[1:], saved.raw.ravel()[1:])
+    edit_tensor(path, "w", (0, 0), 7)
+    with pytest.raises(ValueError, match="'w'.*7.0 is outside the constraint"):
+        hp.load(path)
+
+
+@pytest.mark.parametrize("second", [lambda p: p, lambda p: p.replace(frozen=True)], ids=["param", "ref"])
+def test_a_change_to_one_copy_of_a_shared_value_is_noticed(path, second):
+    w = make(VALUE, "ref")
+    hp.save(path, {"embed": w, "head": second(w)})
+    edit_tensor(path, "head", (0, 0), 5)
+    with pytest.raises(ValueError, match="'head': it was saved .*'embed', but another tool"):
+        hp.load(path)
+
+
+def test_a_value_at_the_edge_of_its_constraint_loads_by_every_route(path):
+    like = {"w": hp.Param(0.5, constraint=hp.constraints.interval(0, 1))}
+    tree = {"w": like["w"].replace(raw=18.0)}
+    hp.save_weights(path, tree)
+    through_flax = serialization.from_bytes(like, serialization.to_bytes(tree))
+    for loaded in (through_flax, hp.load(path, like), hp.load_weights(like, path), hpl.load_weights(like, {"w": 1.0})):
+        assert loaded["w"].value == 1 and np.isfinite(loaded["w"].raw)
+
+
+def test_a_loaded_value_must_be_within_the_bounds():
+    with pytest.raises(ValueError, match="at 'w'.*outside its bounds"):
+        hp.load_weights({"w": hp.Param(VALUE, bounds=(0, 4))}, {"w": 2 * VALUE})
+
+
 # Atomic saves
 
 INTERRUPTED_SAVES = """
 import errno, os, resource, signal, sys
 import numpy as np
 import hijax_params as hp
+import hijax_params.linen as hpl
 
 path, tree = sys.argv[1], {name: np.ones(50_000) for name in "abc"}
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

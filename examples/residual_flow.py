@@ -21,27 +21,32 @@ GO_ON = 0.7  # the chance of each further term. Above the Lipschitz constant squ
 LIPSCHITZ = 0.8
 
 
-def log_det(g, x, key):
-    """An unbiased estimate of `log det(I + g'(x))` for one example. `g` may close over parameters."""
+def estimate(g, params, x, key):
+    """For one example, unbiased estimates of `log det(I + J)` of `g(params, x)`, and of its gradients in both."""
     probe_key, length_key = jax.random.split(key)
     probe = jax.random.rademacher(probe_key, x.shape, x.dtype)
     terms = EXACT_TERMS - 1 + jax.random.geometric(length_key, 1 - GO_ON)
+    _, times_jacobian = jax.vjp(lambda x: g(params, x), x)
+
+    def add_term(k, sums):
+        power, value, neumann = sums
+        power = -times_jacobian(power)[0]  # v'(-J)^k
+        reached = GO_ON ** jnp.maximum(k - EXACT_TERMS, 0).astype(x.dtype)
+        return power, value - jnp.vdot(power, probe) / (k * reached), neumann + power / reached
+
+    _, value, neumann = jax.lax.fori_loop(1, terms + 1, add_term, (probe, jnp.zeros((), x.dtype), probe))
+
+    def sandwich(params, x):  # neumann' J v, whose gradient estimates that of the log-determinant
+        return jnp.vdot(neumann, jax.jvp(lambda x: g(params, x), (x,), (probe,))[1])
+
+    return value, jax.grad(sandwich, argnums=(0, 1))(params, x)
+
+
+def log_det(g, x, key):
+    """An unbiased estimate of `log det(I + g'(x))` for one example. `g` may close over parameters."""
 
     def rule(apply, params, x):
-        _, times_jacobian = jax.vjp(lambda x: apply(params, x), x)
-
-        def add_term(k, sums):
-            power, value, neumann = sums
-            power = -times_jacobian(power)[0]  # v'(-J)^k
-            reached = GO_ON ** jnp.maximum(k - EXACT_TERMS, 0).astype(x.dtype)
-            return power, value - jnp.vdot(power, probe) / (k * reached), neumann + power / reached
-
-        _, value, neumann = jax.lax.fori_loop(1, terms + 1, add_term, (probe, jnp.zeros((), x.dtype), probe))
-
-        def sandwich(params, x):  # neumann' J v, whose gradient estimates that of the log-determinant
-            return jnp.vdot(neumann, jax.jvp(lambda x: apply(params, x), (x,), (probe,))[1])
-
-        gradient = jax.grad(sandwich, argnums=(0, 1))(params, x)
+        value, gradient = estimate(apply, params, x, key)
         return value, lambda weight: jax.tree.map(lambda leaf: weight * leaf, gradient)
 
     return hp.custom_gradient(g, rule)(x)

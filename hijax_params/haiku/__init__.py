@@ -9,20 +9,24 @@ require("haiku", "haiku")
 
 from .._checkpoint.backends import load_weights
 from .._trees.weights import with_rules
+from ._access import get_params, set_params
 from ._custom_gradient import custom_gradient
 from ._fixed_point import fixed_point
+from ._slots import take_params
 from ._statistics import frozen_statistics
-from ._train import take_params, train
+from ._train import train
 from ._transform import getter, multi_transform, multi_transform_with_state, transform, transform_with_state
 
 __all__ = [
     "custom_gradient",
     "fixed_point",
     "frozen_statistics",
+    "get_params",
     "getter",
     "load_weights",
     "multi_transform",
     "multi_transform_with_state",
+    "set_params",
     "take_params",
     "train",
     "transform",

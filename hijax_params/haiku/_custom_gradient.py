@@ -21,7 +21,7 @@ from .._param import Param, pattern_of
 from .._rules.hold import hold
 from ._rehearsal import Footprint, discarding, prepare, trace
 from ._run import NextGetter, Run, inside
-from ._train import SLOTS
+from ._slots import SLOTS
 
 
 def custom_gradient(

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import haiku as hk
 import jax
-import jax.numpy as jnp
 
-from .._jax.types import T
 from .._optimizer import OptimizerState
 from .._optimizer.fixed_layout import FixedLayout, snapshot
 from .._param import Param
 from .._trees import paths as _paths
 from .._trees.sites import Sites, Where
-from . import _rehearsal
-from ._run import Bundles, Leaf, NextGetter
+from ._entries import Entries, nested
+from ._run import Leaf
+
+Selection = Where | hk.Module | Sequence[hk.Module]
 
 
 class TrainingState(NamedTuple):
@@ -29,116 +27,89 @@ class TrainingState(NamedTuple):
     owns: dict[str, tuple[()]]  # the paths are the keys: strings cannot be leaves under jit
 
 
-def nested(by_path: Mapping[str, T]) -> dict[str, dict[str, T]]:
-    """From `{path: leaf}` to Haiku's two levels."""
-    result: dict[str, dict[str, T]] = {}
-    for path, leaf in by_path.items():
-        module, name = path.rsplit("/", 1)
-        result.setdefault(module, {})[name] = leaf
-    return result
-
-
-def leaves_by_path(params: Bundles) -> dict[str, Any]:
-    return {site.path: site.leaf for site in Sites(params).parameters}
-
-
-def for_optimizer(leaf: Leaf, raw: jax.Array | None = None) -> Param:
+def for_optimizer(leaves: Mapping[str, Leaf], raws: Mapping[str, jax.Array]) -> dict[str, dict[str, Param]]:
     """With the flag and the mask as data, freezing leaves the structure of the state alone, as `hk.scan` needs."""
-    return snapshot(leaf if isinstance(leaf, Param) else Param(leaf), raw)
+    params = {path: leaf if isinstance(leaf, Param) else Param(leaf) for path, leaf in leaves.items()}
+    return nested({path: snapshot(param, raws.get(path)) for path, param in params.items()})
 
 
 @dataclasses.dataclass
-class _Claim:
+class Claim:
+    """One call of `train`, and what its loss reads."""
+
     module: str
     name: str
     tx: FixedLayout
     where: Where
+    within: list[str]  # the modules that were given as `where`
     read: set[str] = dataclasses.field(default_factory=set)
     unreachable: dict[str, str] = dataclasses.field(default_factory=dict)  # by path: why it cannot be trained
+
+    @classmethod
+    def of(cls, module: str, name: str, tx: FixedLayout, where: Selection) -> Claim:
+        given = where if isinstance(where, list | tuple) else [where]
+        within = [x.module_name for x in given if isinstance(x, hk.Module)]
+        if within and len(within) < len(given):
+            raise TypeError(f"`where` mixes modules with other selectors: {where!r:.80}. Pass modules, or globs.")
+        return cls(module, name, tx, None if within else cast(Where, where), within)
 
     def __str__(self) -> str:
         return f"train at {f'{self.module}/{self.name}'!r}"
 
-    def strength(self, path: str) -> tuple[bool, int]:
-        contains = self.module == "~" or path.startswith(f"{self.module}/")
-        depth = 0 if self.module == "~" else self.module.count("/") + 1
-        return self.where is not None, depth if contains else -1
+    def strength(self, path: str) -> tuple[bool, int, bool]:
+        modules = [module for module in self.within or [self.module] if _contains(module, path)]
+        depth = max((0 if module == "~" else module.count("/") + 1 for module in modules), default=-1)
+        return self.where is not None, depth, bool(self.within)
+
+    def narrow(self, entries: Entries) -> None:
+        """Keep of `read` what `where` selects."""
+        self.read &= entries.nodes.keys()
+        for module in self.within:
+            if not any(_contains(module, path) for path in self.read):
+                raise ValueError(
+                    f"{self} has nothing to train in {module!r}: its loss reads no parameter below that name. A module "
+                    "lies where it was built, so pass those that were built elsewhere too: where=[self, other]."
+                )
+        if self.within:
+            self.read = {path for path in self.read if any(_contains(module, path) for module in self.within)}
+        elif self.read and self.where is not None:
+            with _paths.at(f"{self.module}/{self.name}"):
+                sites = Sites({path: entries.nodes[path] for path in self.read}).select(self.where)
+            selected = {site.path for site in sites}
+            self.read = {path for path in self.read if not selected.isdisjoint(entries.parts(path))}
 
 
-_CLOSED_OVER = "the loss uses a value that was read before it. Call hk.get_parameter inside the loss, not in __init__"
-_LIFTED = "it is under hk.lift or hk.layer_stack, whose parameters cannot be replaced during apply"
+def _contains(module: str, path: str) -> bool:
+    return module == "~" or path.startswith(f"{module}/")
 
 
-class Survey:
-    """What `train` learns during `init`."""
-
-    def __init__(self) -> None:
-        self._claims: dict[tuple[str, str], _Claim] = {}
-        self._served: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
-        self._count = itertools.count()
-
-    def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
-        """Serve copies, so that a value that a loss closes over can be traced back to its parameter."""
-        if hk.running_init() and context.lifted_prefix_name is None and isinstance(value, jnp.ndarray):
-            value = self._served[context.full_name, next(self._count)] = jnp.copy(value)
-        return next_getter(value)
-
-    def watch(self, name: str, tx: FixedLayout, where: Where, loss: Callable[[], T]) -> T:
-        """Call `loss`, and note which parameters it reads."""
-        module = hk.current_name()
-        claim = self._claims.setdefault((module, name), _Claim(module, name, tx, where))
-
-        def note(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
-            if hk.running_init():
-                path = f"{context.lifted_prefix_name or ''}{context.full_name}"
-                claim.read.add(path)
-                if context.lifted_prefix_name is not None:
-                    claim.unreachable[path] = _LIFTED
-            return next_getter(value)
-
-        with hk.custom_getter(note):
-            result = loss()
-        _rehearsal.prepare(lambda: None)
-        earlier = {id(value): (path, value) for (path, _), value in self._served.items()}
-        for captured in _rehearsal.trace(loss).captured:
-            if id(captured) in earlier:
-                path = earlier[id(captured)][0]
-                claim.read.add(path)
-                claim.unreachable[path] = _CLOSED_OVER
-        return result
-
-    def with_optimizers(self, params: Bundles, state: hk.MutableState) -> Bundles:
-        """`state`, with the optimizer state of each call."""
-        leaves, claims = leaves_by_path(params), list(self._claims.values())
-        for claim in claims:
-            claim.read &= leaves.keys()
-            if claim.read and claim.where is not None:
-                with _paths.at(f"{claim.module}/{claim.name}"):
-                    selected = Sites({path: leaves[path] for path in claim.read}).select(claim.where)
-                claim.read = {site.path for site in selected}
-        for claim in claims:
-            owned = [path for path in sorted(claim.read) if _owns(claim, path, claims)]
-            _check(claim, owned)
-            optimizer = claim.tx.init(nested({path: for_optimizer(leaves[path]) for path in owned}))
-            entry: Any = TrainingState(optimizer, dict.fromkeys(owned, ()))
-            state.setdefault(claim.module, {})[claim.name] = entry
-        return state
+def settle(claims: Sequence[Claim], entries: Entries) -> list[TrainingState]:
+    """The first state of each claim."""
+    for claim in claims:
+        claim.narrow(entries)
+    states = []
+    for claim in claims:
+        owned = [path for path in sorted(claim.read) if _owns(claim, path, claims)]
+        _check(claim, owned)
+        optimizer = claim.tx.init(for_optimizer(entries.changeable(owned), {}))
+        states.append(TrainingState(optimizer, dict.fromkeys(owned, ())))
+    return states
 
 
-def _owns(claim: _Claim, path: str, claims: Iterable[_Claim]) -> bool:
+def _owns(claim: Claim, path: str, claims: Iterable[Claim]) -> bool:
     if claim.where is not None:
         return True
     rivals = [other for other in claims if other is not claim and path in other.read]
     strongest = max(rivals, key=lambda other: other.strength(path), default=None)
-    if strongest is not None and strongest.strength(path) == claim.strength(path):
+    if strongest is not None and strongest.strength(path) == claim.strength(path) and not claim.within:
         raise ValueError(
             f"{claim} and {strongest} both read {path!r}, and neither has the better claim to it. "
             "Pass where= to the one that trains it."
         )
-    return strongest is None or strongest.strength(path) < claim.strength(path)
+    return strongest is None or strongest.strength(path) <= claim.strength(path)
 
 
-def _check(claim: _Claim, owned: list[str]) -> None:
+def _check(claim: Claim, owned: list[str]) -> None:
     if not owned:
         raise ValueError(
             f"{claim} has nothing to train: its loss reads no parameter, or only those that another call of train "

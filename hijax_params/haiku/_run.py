@@ -8,13 +8,17 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import haiku as hk
 import jax
 
 from .._param import Param
 from .._trees.edits import unwrap
+
+if TYPE_CHECKING:
+    from ._slots import Slots
+    from ._survey import Survey
 
 Bundles = Mapping[str, Mapping[str, Any]]  # Haiku's params or state: by module, and then by name
 Leaf = Param | jax.Array
@@ -33,7 +37,7 @@ class Run:
 
     def __init__(self, params: Bundles | None = None, state: Bundles | None = None) -> None:
         self.params, self.state, self.values = params, state, unwrap(params)
-        self.training: Any = None  # what `train` needs, in a transform with state
+        self.training: Survey | Slots | None = None  # what writes parameters, in a transform with state
 
     @classmethod
     def current(cls) -> Run | None:
@@ -58,3 +62,14 @@ class Run:
         """The caller's Param or array for the parameter that is being read, or None."""
         found = (self.params or {}).get(context.module_name, {}).get(context.name)
         return found if found is not None and self.is_innermost() else None
+
+
+def writer(function: str) -> Survey | Slots:
+    """What `function` writes parameters through: in `init` a Survey, and in `apply` the Slots."""
+    run = Run.current()
+    if run is None or run.training is None:
+        raise ValueError(
+            f"{function} keeps the new parameters in Haiku's state. Transform the function with "
+            "hijax_params.haiku.transform_with_state or multi_transform_with_state."
+        )
+    return run.training

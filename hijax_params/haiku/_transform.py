@@ -11,12 +11,13 @@ import haiku as hk
 import jax
 
 from .._jax.types import T
-from .._param import Param
+from .._param import Param, rules_of
+from .._param.options import as_array, raw_for
 from .._trees.edits import unwrap
-from .._trees.sites import Sites
-from ._ownership import Survey
+from .._trees.sites import Site, Sites
 from ._run import Bundles, NextGetter, Run
-from ._train import Slots
+from ._slots import Slots
+from ._survey import Survey
 
 
 def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
@@ -133,14 +134,14 @@ def _apply(apply: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _init_with_state(init: Callable[..., tuple[Bundles, hk.MutableState]]) -> Callable[..., tuple[Any, Any]]:
+def _init_with_state(init: Callable[..., tuple[Bundles, Bundles]]) -> Callable[..., tuple[Any, Any]]:
     @functools.wraps(init)
     def wrapped(*args: object, **kwargs: object) -> tuple[Bundles, Bundles]:
         run = Run()
         run.training = survey = Survey()
         with run.entered():
             params, state = init(*args, **kwargs)
-        return params, survey.with_optimizers(params, state)
+        return survey.concluded(params, state)
 
     return wrapped
 
@@ -150,16 +151,25 @@ def _apply_with_state(apply: Callable[..., tuple[Any, Bundles]]) -> Callable[...
     def wrapped(params: Bundles, state: Bundles, *args: object, **kwargs: object) -> tuple[Any, Bundles]:
         run = Run(params, state)
         run.training = slots = Slots(run)
+        values = unwrap(state)
         with run.entered():
-            output, new = apply(run.values, slots.added_to(unwrap(state)), *args, **kwargs)
-        return output, _with_rules_of(state, slots.kept_if_trained(new))
+            output, new = apply(run.values, slots.added_to(values), *args, **kwargs)
+        return output, _with_rules_of(state, values, slots.kept_if_written(new))
 
     return wrapped
 
 
-def _with_rules_of(old: Bundles, new: Bundles) -> Bundles:
+def _with_rules_of(old: Bundles, values: Bundles, new: Bundles) -> Bundles:
+    """`new` with the rules of `old`, which was read as `values`."""
     params = {site.path: site.leaf for site in Sites(old).all if isinstance(site.leaf, Param)}
     if not params:
         return new
-    sites = Sites(new)
-    return sites.map(lambda site: params[site.path].replace(site.leaf), [s for s in sites.all if s.path in params])
+    read, sites = {site.path: site.leaf for site in Sites(values).all}, Sites(new)
+
+    def ruled(site: Site) -> Param:
+        param = params[site.path]
+        if site.leaf is read[site.path]:  # a way through the constraint and back would round it at each call
+            return param.copy()
+        return param.replace(raw=raw_for(as_array(site.leaf), rules_of(param), is_saved=True))
+
+    return sites.map(ruled, [site for site in sites.all if site.path in params])

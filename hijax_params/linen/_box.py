@@ -7,7 +7,6 @@ stacked again.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -19,36 +18,54 @@ from flax.core import meta
 
 from .._jax.arraylike import read
 from .._param import Param, from_raw, like, refs_of, rules_of
-from .._param.options import Options, Value
+from .._param.options import Options, Value, as_array, raw_for
 from .._rules.rules import Rules, describe
 from .._trees import weights
 from .._trees.frameworks import WRAPPERS
 
 
 def _replace_boxed(param: Param, value: Value) -> Param:
-    """An assignment. `nn.DenseGeneral` also uses it to reshape a new kernel, whose mask must then follow."""
-    value, mask = read(value), param.mask
-    shape = np.shape(value)
-    if mask is None or shape == param.shape or math.prod(shape) != param.size:
-        return param.replace(value=value)
-    broadcast = np.broadcast_to if isinstance(mask, np.ndarray) else jnp.broadcast_to
-    return param.replace(value=value, mask=broadcast(mask, param.shape).reshape(shape))
+    """An assignment. `nn.DenseGeneral` also uses it to reshape a new kernel, whose mask and bounds must then follow."""
+    value, rules = as_array(read(value)), rules_of(param)
+    options: Options = {}
+    if value.shape != param.shape and value.size == param.size:
+
+        def reshaped(x: Any) -> Any:
+            return (np if isinstance(x, np.ndarray) else jnp).broadcast_to(x, param.shape).reshape(value.shape)
+
+        if param.mask is not None:
+            options["mask"] = reshaped(param.mask)
+        if ends := _ends_by_entry(rules):
+            options["bounds"] = tuple(map(reshaped, ends))
+            return param.replace(value=value, **options)
+    return param.replace(raw=raw_for(value, rules, is_saved=True), **options)
+
+
+def _ends_by_entry(rules: Rules) -> tuple[np.ndarray, ...]:
+    """The bounds, unless they are the same for all entries and so fit any shape."""
+    return rules.bounds.pair if rules.bounds is not None and rules.bounds.shape else ()
 
 
 def _add_axis(param: Param, index: int, params: object) -> Param:
-    """A static mask gets here only with a Param that was created in each layer, so it is the mask of one layer."""
-    mask = rules_of(param).mask
-    return param if mask is None else param.replace(mask=np.expand_dims(mask.pattern, index))
+    """Static masks and bounds get here only with a Param that was created in each layer, so they are one layer's."""
+    rules = rules_of(param)
+    options: Options = {}
+    if rules.mask is not None:
+        options["mask"] = np.expand_dims(rules.mask.pattern, index)
+    if ends := _ends_by_entry(rules):
+        options["bounds"] = tuple(np.expand_dims(np.array(end, ndmin=param.ndim - 1), index) for end in ends)
+    return param.replace(**options) if options else param
 
 
 def _remove_axis(param: Param, index: int, params: object) -> Param | Sliceable:
     rules = rules_of(param)
-    if rules.mask is None and rules.storage == Rules.of().storage:
+    if rules.mask is None and not _ends_by_entry(rules) and rules.storage == Rules.of().storage:
         return param
     options: dict[str, Any] = {"hook": rules.hook, "constraint": rules.constraint, "frozen": rules.frozen}
     # `raw` is held already. A mask has to go along only to hide held entries from a hook, or to come back as data.
-    if rules.hook is not None or refs_of(param):
-        options |= {"mask": param.trainable, "dynamic_mask": True}
+    if rules.hook is not None or rules.dynamic_mask or refs_of(param):
+        mask = param.trainable if refs_of(param) else param.mask
+        options |= {"mask": mask, "dynamic_mask": True}
     sliceable = from_raw(param.raw, options)
     return sliceable if refs_of(param) else Sliceable(sliceable, rules)
 
@@ -72,7 +89,8 @@ class Sliceable(struct.PyTreeNode, meta.AxisMetadata):
     def add_axis(self, index: int, params: object) -> Any:
         if self.depth > 1:
             return self.replace(depth=self.depth - 1)
-        return from_raw(self.param.raw, self.rules.options())
+        mask = {"mask": self.param.mask} if self.rules.dynamic_mask else {}
+        return from_raw(self.param.raw, self.rules.options() | mask)
 
 
 def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,7 +115,7 @@ def _table_cell(dumper: yaml.SafeDumper, param: Param) -> yaml.Node:
 def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable[..., Any]:
     """Return an initializer that makes a Param with these options, to declare its rules where it is created.
 
-    It goes inside or around `nn.with_partitioning`. Under `nn.scan` or `nn.vmap`, a mask is that of one layer.
+    It goes inside or around `nn.with_partitioning`. Under `nn.scan` or `nn.vmap`, a mask or a bound is one layer's.
 
     >>> import flax.linen as nn
     >>> layer = nn.Dense(2, bias_init=with_rules(nn.initializers.ones, frozen=True))

@@ -1,0 +1,145 @@
+"""Parameters that change during `apply`, where Haiku lets nobody write one.
+
+For the length of one `apply`, each parameter that `train` or `set_params` writes has a *slot* in Haiku's state, and a
+getter serves it from there. Haiku's transforms carry state, so the slots are current in `hk.scan` and `hk.cond` too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import haiku as hk
+import jax
+
+from .._jax import tracing
+from .._param import Param, refs_of
+from ._entries import Entries, with_raws
+from ._ownership import TrainingState
+from ._run import Bundles, Leaf, NextGetter, Run, inside
+from ._survey import SETTABLE
+
+SLOTS = "hijax_params_trained"  # the module in Haiku's state that holds the slots
+
+
+def take_params(params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
+    """Move what `train` and `set_params` wrote from the state that `apply` returned into `params`, with its rules kept.
+
+    Returns `(params, state)` for the next `apply`, which refuses a state that still holds parameters. If nothing was
+    written, both come back as they are. `train` has an example.
+    """
+    written = state.get(SLOTS, {})
+    _check_present(written, Entries(params).leaves if written else ())
+    return with_raws(params, written), _without_slots(state)
+
+
+def _without_slots(state: Bundles) -> Bundles:
+    return {module: bundle for module, bundle in state.items() if module != SLOTS}
+
+
+def _check_present(wanted: Iterable[str], paths: Iterable[str]) -> None:
+    for path in sorted(set(wanted).difference(paths)):
+        raise ValueError(
+            f"set_params writes or train owns {path!r}, which the params have not. "
+            "Pass the params that go with this state."
+        )
+
+
+class Slots:
+    """The written parameters of one `apply`.
+
+    Attributes:
+        calls: the state of each call of `train`, by module and name.
+        leaves: for each slot, the caller's Param or array.
+    """
+
+    def __init__(self, run: Run) -> None:
+        state = run.state if isinstance(run.state, Mapping) else {}
+        if SLOTS in state:
+            raise ValueError(
+                "the state holds parameters that train or set_params has updated, and they would be lost. After each "
+                "apply, call params, state = hijax_params.haiku.take_params(params, state)."
+            )
+        self._run, self._trace, self._has_written = run, tracing.current_trace(), False
+        self._read_once: dict[str, jax.Array] = {}  # while a loss is differentiated, so that a hook sees the sum
+        self._replaced: dict[str, jax.Array] = {}  # what that loss is differentiated with respect to
+        self._late: set[str] = set()  # the slots that `init` did not announce
+        self.entries = Entries(run.params or {})
+        self.calls = {
+            (module, name): entry
+            for module, bundle in state.items()
+            for name, entry in bundle.items()
+            if isinstance(entry, TrainingState)
+        }
+        paths = [*(path for entry in self.calls.values() for path in entry.owns), *state.get(SETTABLE, ())]
+        _check_present(paths, self.entries.nodes if paths else ())
+        self.leaves: dict[str, Leaf] = {}
+        self._add(self.entries.changeable(paths))
+
+    def _add(self, leaves: Mapping[str, Leaf]) -> None:
+        for path in (path for path, leaf in leaves.items() if refs_of(leaf)):
+            raise TypeError(
+                f"train and set_params return new parameters, but {path!r} is updated in place. Use hp.Trainer for "
+                'it, or hp.wrap(params, storage="array").'
+            )
+        self.leaves |= leaves
+
+    def added_to(self, state: Bundles) -> Bundles:
+        raws = {path: (leaf if isinstance(leaf, Param) else Param(leaf)).raw for path, leaf in self.leaves.items()}
+        return {**state, SLOTS: raws} if raws else state
+
+    def kept_if_written(self, state: Bundles) -> Bundles:
+        return state if self._has_written else _without_slots(state)
+
+    def raws(self, paths: Iterable[str]) -> dict[str, jax.Array]:
+        """The present contents of those of `paths` that have a slot."""
+        with inside(SLOTS):
+            return {
+                path: self._replaced[path] if path in self._replaced else hk.get_state(path)
+                for path in paths
+                if path in self.leaves
+            }
+
+    def write(self, raws: Mapping[str, jax.Array]) -> None:
+        for path in sorted(raws.keys() - self.leaves.keys()):
+            if tracing.current_trace() is not self._trace:
+                raise ValueError(
+                    f"set_params is the first to write {path!r} inside a loop, a branch or another trace, whose state "
+                    "cannot grow. The function given to init must call set_params too, where it changes nothing."
+                )
+            self._add({path: self.entries.leaves[path]})
+            self._late.add(path)
+        self._has_written = True
+        with inside(SLOTS):
+            for path, raw in raws.items():
+                hk.set_state(path, raw)
+
+    def serves(self, path: str) -> bool:
+        """Whether one of Haiku's parameters is computed from a slot."""
+        return bool(self.leaves) and not self.leaves.keys().isdisjoint(self.entries.sources(path))
+
+    def value(self, path: str) -> jax.Array:
+        if path in self._read_once:
+            return self._read_once[path]
+        return self.entries.values([path], self.raws(self.entries.sources(path)))[path]
+
+    def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
+        name = context.full_name
+        if self._late and any(path.endswith(f"/{name}") for path in self._late) and not self._run.is_innermost():
+            raise ValueError(
+                f"set_params may have written {name!r} of an hk.lift or hk.layer_stack, which would not see the "
+                "change. Let the function given to init call set_params too, so that this can be checked."
+            )
+        return next_getter(self.value(name) if self.serves(name) and self._run.is_innermost() else value)
+
+    @contextlib.contextmanager
+    def replaced(self, raws: Mapping[str, jax.Array]) -> Iterator[None]:
+        """A context in which reads see `raws` in the place of their slots. Each Param is read once for all of them."""
+        paths, outer = self.entries.computed_from(raws), (self._replaced, self._read_once)
+        self._replaced = {**self._replaced, **raws}
+        present = self.raws(source for path in paths for source in self.entries.sources(path))
+        self._read_once = self._read_once | self.entries.values(paths, present)
+        try:
+            yield
+        finally:
+            self._replaced, self._read_once = outer

@@ -1,21 +1,23 @@
 """Parameters that carry their own training rules, which any `jax.grad` obeys."""
 
-from . import _pickles, constraints, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
+from . import _pickles, constraints, derived, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
 from ._checkpoint import from_state, load, load_weights, save, save_weights, to_state
 from ._implicit import custom_gradient, fixed_point
 from ._implicit.uncertainty import covariance
 from ._optimizer import OptimizerState, labels, optimizer
 from ._optimizer.trainer import Trainer
-from ._param import Param
+from ._param import Derived, Param
 from ._trees.edits import combine, freeze, partition, unfreeze, unwrap, wrap
 from ._trees.mapping import map
 from ._trees.sites import is_param
 from ._trees.tables import summary
 from ._trees.vectors import ravel
+from .derived import lora, merge, quantize, tie
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Derived",
     "OptimizerState",
     "Param",
     "Trainer",
@@ -23,6 +25,7 @@ __all__ = [
     "constraints",
     "covariance",
     "custom_gradient",
+    "derived",
     "fixed_point",
     "freeze",
     "from_state",
@@ -31,14 +34,18 @@ __all__ = [
     "labels",
     "load",
     "load_weights",
+    "lora",
     "map",
+    "merge",
     "optimizer",
     "partition",
     "pruning",
+    "quantize",
     "ravel",
     "save",
     "save_weights",
     "summary",
+    "tie",
     "to_state",
     "unfreeze",
     "unwrap",

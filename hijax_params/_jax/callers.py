@@ -11,7 +11,8 @@ flag or a static mask never asks.
 | `optax.apply_updates` | dynamic masks | it only adds, which saves finding that out |
 | `jax.grad` or a Jacobian | ref storage | JAX refuses a Ref in words that do not mention `Trainer` |
 | `stop_gradient`, collectives | ref storage | they map over leaves, and would skip or refuse a Ref |
-| `custom_jvp`, `custom_vjp`, `associative_scan` | hooks, constraints, Refs | code for arrays needs `.value` |
+| `jit` | a tie from `unravel` | `jnp.sin` and its like must get the value |
+| `custom_jvp`, `custom_vjp`, `associative_scan` | hooks, constraints, Refs, Derived | code for arrays needs `.value` |
 
 The first question runs each of these on a probe. If this JAX answers otherwise, every question raises.
 """
@@ -28,7 +29,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.scipy.sparse.linalg
 import optax
-from jax._src import hijax
+from jax._src import hijax, pjit
 
 from .tracing import JAX_VERSION
 
@@ -42,6 +43,7 @@ _CONSTRAIN = inspect.unwrap(jax.lax.with_sharding_constraint).__code__
 _MAPS = {
     f.__code__ for f in (jax.tree.map, jax.tree.map_with_path, jax.tree_util.tree_map, jax.tree_util.tree_map_with_path)
 }
+_JIT = pjit.__name__
 _SOLVERS = jax.scipy.sparse.linalg.cg.__globals__["__name__"]
 
 
@@ -78,6 +80,11 @@ class Caller(NamedTuple):
             frame.f_code.co_name == "<genexpr>" for frame in self.utilities
         )  # one in C++, as jit is
         return not is_mapped_function and (not self.is_jax or _module(self.frame) == _SOLVERS)
+
+    @property
+    def only_computes(self) -> bool:
+        """Whether it is `jit`, or a custom derivative. In C++, `jit` leaves no frame of its own."""
+        return not self.utilities if not self.is_jax else _module(self.frame) == _JIT or self.reader() is not None
 
     @property
     def is_apply_updates(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,7 +12,7 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .tracing import Tracer
-from .types import T
+from .types import Shaped, T
 
 Spec = tuple[str | tuple[str, ...] | None, ...]
 
@@ -73,3 +74,25 @@ def vary_like(x: T, *types: ShapedArray) -> T:
     """`x`, varying over each `shard_map` axis that one of `types` varies over, as a loop's carry must."""
     missing = {axis for like in types for axis in like.mat.varying} - varying_axes(x)
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def spec_of(x: Shaped) -> Spec:
+    """For each axis of `x`, the mesh axes of any kind that are known to split it, or None."""
+    spec = tuple(x.sharding.spec) if _is_on_mesh(x) else explicit_spec(x)  # type: ignore[union-attr]
+    return (*spec, *[None] * (x.ndim - len(spec)))
+
+
+def placed_like(x: jax.Array, spec: Spec, other: Shaped) -> jax.Array:
+    """`x` on the devices of `other`, split as `spec` says along the axes that the devices divide."""
+    sharding = jax.typeof(other).sharding if isinstance(other, Tracer) else getattr(other, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        is_committed = getattr(other, "committed", False) and not isinstance(x, Tracer)
+        return jax.device_put(x, sharding) if is_committed else x
+    counts = (math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names)) for names in spec)
+    fitting = (None if size % count else names for size, count, names in zip(x.shape, counts, spec, strict=True))
+    sharding = NamedSharding(sharding.mesh, PartitionSpec(*fitting))
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(sharding=sharding)
+    if isinstance(sharding.mesh, jax.sharding.Mesh):
+        return jax.device_put(x, sharding)
+    return jax.sharding.reshard(x, sharding) if any(sharding.spec) else x

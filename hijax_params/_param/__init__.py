@@ -4,12 +4,15 @@ Pickles name `from_raw` and `Param` in this module.
 """
 
 from . import export  # noqa: F401  (it registers Param with `jax.export`)
+from .derived import Derived, Tie
 from .operations import Edits, by_value, like, map_leaves, pattern_of, refs_of, rules_of, trained, with_trained
 from .param import Param, from_leaves, from_raw
 
 __all__ = [
+    "Derived",
     "Edits",
     "Param",
+    "Tie",
     "by_value",
     "from_leaves",
     "from_raw",

@@ -1,4 +1,4 @@
-"""Rules as bytes, so that an exported function can take and return Params."""
+"""Rules as bytes, so that an exported function can take and return Params and derived parameters."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import math
 import jax
 import numpy as np
 
-from .._rules import encoding
+from .._rules import encoding, formula
 from .._rules.rules import Rules
+from .derived import Derived
 from .param import Param
 
 
@@ -43,4 +44,24 @@ def _from_bytes(data: bytes | bytearray) -> Rules:
 
 jax.export.register_pytree_node_serialization(
     Param, serialized_name="hijax_params.Param", serialize_auxdata=_to_bytes, deserialize_auxdata=_from_bytes
+)
+
+
+def _derived_to_bytes(aux: tuple[formula.Function, tuple[str, ...]]) -> bytes:
+    spec = formula.encode(aux[0])
+    if "own" in spec or any(isinstance(field, dict) for field in spec["fields"].values()):
+        raise TypeError(f"{aux[0]!r} has your own function, which cannot be serialized. Export hp.merge(tree).")
+    return json.dumps([spec, aux[1]]).encode()
+
+
+def _derived_from_bytes(data: bytes | bytearray) -> tuple[formula.Function, tuple[str, ...]]:
+    spec, names = json.loads(data)
+    return formula.decode(spec), tuple(names)
+
+
+jax.export.register_pytree_node_serialization(
+    Derived,
+    serialized_name="hijax_params.Derived",
+    serialize_auxdata=_derived_to_bytes,
+    deserialize_auxdata=_derived_from_bytes,
 )

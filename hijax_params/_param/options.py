@@ -68,7 +68,9 @@ def checked_rules(
 
 def as_array(value: Any) -> jax.Array:
     if isinstance(value, ArrayLike) and type_of(value) is None:
-        raise TypeError("the value is a Param already. Change its options with p.replace(...), or pass p.value.")
+        raise TypeError(
+            "the value is a Param already, or a Derived. Change a Param's options with p.replace(...), or pass p.value."
+        )
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         try:
             value = jnp.array(read(value))  # a copy: the caller may edit a NumPy array later

@@ -17,8 +17,8 @@ import numpy as np
 
 from .. import _storage
 from .._jax import callers, tracing
-from .._jax.arraylike import ArrayLike, read
-from .._jax.operands import accept_as_operand
+from .._jax.arraylike import read
+from .._jax.patches import accept_as_operand
 from .._jax.types import Booleans, Shape
 from .._rules.bounds import BoundsLike
 from .._rules.builtin import Builtin
@@ -42,7 +42,7 @@ from .options import (
 from .printing import param_repr
 
 
-class Param(ArrayLike):
+class Param(crossing.Readable):
     """An array that carries its own training rules, which any `jax.grad` obeys.
 
     Args:
@@ -339,6 +339,9 @@ class Param(ArrayLike):
 
         def __getattr__(self, name: str) -> object:
             return self._flatten() if name == "_flat" else object.__getattribute__(self, name)
+
+    def _reading(self) -> Rules | None:
+        return self._rules if (self.hook or self.constraint) and not self._is_in_place else None
 
     def _flatten(self) -> tuple[Leaves, Rules | StandIn]:
         """Flattening, for a Param whose leaves depend on who asks."""

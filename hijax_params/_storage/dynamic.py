@@ -31,7 +31,9 @@ class DynamicMaskStorage(Storage):
         return (raw, sharded_like(jnp.where(trainable, jnp.zeros_like(raw, marks.DTYPE), marks.HELD), raw)), rules
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
-        raw, held = leaves
+        raw, held = leaves[0], marks.without_codes(leaves[1])
+        if not jax.tree_util.all_leaves((raw, held)):
+            return raw, _typed_like(held, raw)
         if rules.frozen:
             raw = hold(raw, NOTHING)
         elif isinstance(raw, Tracer) and marks.are_marks(held) and broadcasts(held.shape, raw.shape):
@@ -57,6 +59,14 @@ class DynamicMaskStorage(Storage):
         # Telling arithmetic from a move reads the whole mask, which each training step is spared.
         coded = marks.Coded(rules, leaves[1], is_arithmetic=caller.is_apply_updates)
         return (leaves[0], coded.codes), coded
+
+
+def _typed_like(row: object, other: object) -> object:
+    """In a Jacobian, each leaf is a tree. Lineax needs the marks' tree to have the dtypes of the value's."""
+    (ours, structure), (theirs, their_structure) = jax.tree.flatten(row), jax.tree.flatten(other)
+    if structure != their_structure or not all(isinstance(x, jax.Array) for x in (*ours, *theirs)):
+        return row
+    return structure.unflatten(x.astype(like.dtype) for x, like in zip(ours, theirs, strict=True))
 
 
 def _checked(held: jax.Array) -> jax.Array:

@@ -74,6 +74,11 @@ class Coded(StandIn):
         return after if isinstance(result, jax.Array) or isinstance(after, Tracer) else np.asarray(after)
 
 
+def without_codes(leaf: jax.Array) -> jax.Array:
+    """Codes can come back outside the map that made them: `eqx.tree_at` wraps each leaf, and unwraps it later."""
+    return as_constant(_either, DTYPE, leaf) if isinstance(leaf, jax.Array) and leaf.dtype == jnp.float32 else leaf
+
+
 def _is_numbers(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(x.dtype, jnp.inexact)
 
@@ -81,6 +86,11 @@ def _is_numbers(x: object) -> bool:
 @jax.jit
 def _encoded(marks: jax.Array) -> jax.Array:
     return jnp.where(marks == 0, jnp.float32(_FREE_CODE), jnp.float32(_HELD_CODE))
+
+
+@jax.jit
+def _either(leaf: jax.Array) -> jax.Array:
+    return jnp.where((leaf == 0) | (leaf == _FREE_CODE), 0, HELD).astype(DTYPE)
 
 
 def _decoded(result: jax.Array, otherwise: jax.Array) -> jax.Array:

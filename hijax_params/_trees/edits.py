@@ -7,19 +7,25 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from .._jax.types import T
-from .._param import Param
-from .._param.options import Options, check_option_names
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from .._jax.types import Shape, T
+from .._param import Derived, Param
+from .._param.options import Options, check_option_names, in_dtype
 from .._rules.rules import as_flag
 from . import paths as _paths
+from .reading import Reader
 from .sites import Site, Sites, Where
 
 
 def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
     """Return `tree` with the selected leaves as Params that have these options, and their other options as before.
 
-    `where` is None (all), a glob in which `*` crosses `/`, a list of globs, or `f(path, leaf) -> bool`. One that
-    matches nothing raises. A constraint takes the leaf as the constrained value.
+    `where` is None (all), a path or a glob, a regular expression, an NNX filter, a list of those, or
+    `f(path, leaf) -> bool`. One that matches nothing raises. A constraint takes the leaf as the constrained value.
 
     >>> hp.wrap({"w": jnp.ones(2), "step": 3}, mask=[True, False])
     {'step': 3, 'w': Param([1., 1.], dtype=float32, mask=1/2)}
@@ -33,40 +39,97 @@ def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
     return sites.map(wrapped, sites.select(where))
 
 
-def freeze(tree: T, where: Where = None) -> T:
-    """Return `tree` with the selected parameters frozen.
+def freeze(tree: T, where: Where = None, *, index: object = None, dtype: DTypeLike | None = None) -> T:
+    """Return `tree` with the selected parameters frozen. A mask is kept, and applies again after `unfreeze`.
 
-    A mask is kept, and applies again after `unfreeze`.
+    `index`, as in `np.s_[:10]`, holds only those entries of each, by a mask. `dtype` casts them.
 
     >>> hp.freeze({"w": jnp.ones(2), "b": jnp.ones(2)}, "w")["w"].frozen
     True
+    >>> print(hp.freeze(jnp.ones(3), index=np.s_[:2]).mask)
+    [False False  True]
     """
-    return wrap(tree, where, frozen=True)
+    return _set_held(tree, where, True, index, dtype)
 
 
-def unfreeze(tree: T, where: Where = None) -> T:
+def unfreeze(tree: T, where: Where = None, *, index: object = None, dtype: DTypeLike | None = None) -> T:
     """Return `tree` with the selected parameters released. Their masks still hold.
 
-    >>> hp.unfreeze(hp.Param(1.0, frozen=True)).frozen
-    False
+    `index` releases only those entries of each, and the others stay as they were. `dtype` casts them: a bfloat16
+    weight barely moves at a small rate, so release it into float32.
+
+    >>> hp.unfreeze(hp.Param(jnp.ones(3, jnp.bfloat16), frozen=True), index=-1, dtype=jnp.float32)
+    Param([1., 1., 1.], dtype=float32, mask=1/3)
     """
-    return wrap(tree, where, frozen=False)
+    return _set_held(tree, where, False, index, dtype)
+
+
+def _set_held(tree: T, where: Where, held: bool, index: object, dtype: DTypeLike | None) -> T:
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"dtype={jnp.dtype(dtype)} has no gradient. Pass a floating-point dtype, or use hp.quantize.")
+
+    def changed(site: Site) -> Param:
+        param = site.param
+        if index is None or site.must_stay_frozen:
+            param = param.replace(frozen=held)
+        else:
+            param = _with_entries(param, _picked(index, param.shape), held)
+        return param if dtype is None or site.must_stay_frozen else _cast(param, dtype)
+
+    sites = Sites(tree)
+    return sites.map(changed, sites.select(where))
+
+
+def _picked(index: object, shape: Shape) -> np.ndarray:
+    """True at `index`, with size 1 along the last axes that it leaves whole, so a mask of layers stays small."""
+    parts = index if isinstance(index, tuple) else (index,)
+    is_leading = all(
+        isinstance(part, slice) or (part is not ... and part is not None and np.ndim(part) < 2) for part in parts
+    )
+    picked = np.zeros([size if axis < len(parts) or not is_leading else 1 for axis, size in enumerate(shape)], bool)
+    try:
+        picked[parts] = True
+    except IndexError as error:
+        raise ValueError(f"index={index!r} does not fit the shape {shape}: {error}. Narrow `where`.") from error
+    return picked
+
+
+def _with_entries(param: Param, picked: np.ndarray, held: bool) -> Param:
+    mask = np.True_ if param.mask is None else param.mask
+    with jax.numpy_rank_promotion("allow"):
+        if held:
+            return param.replace(mask=mask & ~picked)
+        if as_flag(param.frozen, "frozen"):
+            return param.replace(frozen=False, mask=picked)
+        return param.replace(mask=None if param.mask is None else mask | picked)
+
+
+def _cast(param: Param, dtype: DTypeLike) -> Param:
+    raw = param.raw
+    new = raw.update(dtype=dtype) if isinstance(raw, jax.ShapeDtypeStruct) else in_dtype(raw, dtype)
+    return param.replace(value=new) if param.bounds else param.replace(raw=new)
 
 
 def unwrap(tree: T, *, raw: bool = False) -> T:
-    """Return `tree` with each Param's `.value` in its place: plain arrays.
+    """Return `tree` with plain arrays: the `.value` of each Param, derived parameter and tie.
 
-    Inside a differentiated function the rules still hold. Outside one the result is plain arrays, which have no
-    rules. It is one read, so a hook sees the sum over all uses. `raw=True` gives each `.raw`, which
-    is how a tree of gradients is read.
+    Inside a differentiated function the rules still hold. Outside one the result has no rules. It is one read, so a
+    hook sees the sum over all uses. `raw=True` gives each `.raw`, which is how a tree of gradients is read: a derived
+    parameter is then a dict of its parts.
 
     >>> w = hp.Param(jnp.array([1.0, 2.0]), mask=[False, True])
-    >>> print(jax.grad(lambda w: jax.nn.relu(hp.unwrap(w)).sum())(w).raw)
+    >>> print(hp.unwrap(jax.grad(lambda w: jax.nn.relu(hp.unwrap(w)).sum())(w), raw=True))
     [0. 1.]
     """
     sites = Sites(tree)
-    params = [site for site in sites.all if isinstance(site.leaf, Param)]
-    return sites.map(lambda site: site.leaf.raw if raw else site.leaf.value, params, as_view=True)
+    ruled = [site for site in sites.weights if isinstance(site.leaf, Param | Derived)]
+    return sites.map((lambda site: _raw(site.leaf)) if raw else Reader(sites).value, ruled, as_view=True)
+
+
+def _raw(leaf: object) -> object:
+    if isinstance(leaf, Derived):
+        return {name: _raw(part) for name, part in leaf.parts.items()}
+    return leaf.raw if isinstance(leaf, Param) else leaf
 
 
 def partition(tree: T) -> tuple[T, T]:

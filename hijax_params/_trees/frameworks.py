@@ -13,7 +13,8 @@ import sys
 from typing import Any
 
 from .._jax.tracing import Tracer
-from .._param import Param
+from .._jax.types import T
+from .._param import Derived, Param
 
 
 class BoxHandler(abc.ABC):
@@ -21,11 +22,11 @@ class BoxHandler(abc.ABC):
 
     @abc.abstractmethod
     def open(self, node: Any) -> object:
-        """The Param or array in `node`. If it holds no parameter, `node` itself."""
+        """The Param, Derived or array in `node`. If it holds no parameter, `node` itself."""
 
     @abc.abstractmethod
     def close(self, node: Any, leaf: object) -> object:
-        """A new box like `node`, around the Param or array `leaf`."""
+        """A new box like `node`, around the Param, Derived or array `leaf`."""
 
     @abc.abstractmethod
     def copy(self, node: Any) -> object:
@@ -38,6 +39,10 @@ class BoxHandler(abc.ABC):
     def view(self, node: Any) -> object:
         """As `copy`, for the result of `hp.unwrap`, through which the model's state may go on changing."""
         return self.copy(node)
+
+    def link(self, tree: object) -> None:
+        """Let the ties in a new `tree` find their targets, if the framework has no call that could resolve them."""
+        return
 
     def candidate(self, node: Any) -> object | None:
         """The array in a box that holds no parameter, if the framework's own filter can make it one."""
@@ -72,9 +77,15 @@ def select(tree: object, where: object) -> set[str] | None:
     return next((paths for box in BOXES.values() if (paths := box.select(tree, where)) is not None), None)
 
 
+def linked(tree: T) -> T:
+    for box in set(BOXES.values()):
+        box.link(tree)
+    return tree
+
+
 def is_site(node: object) -> bool:
-    """For `is_leaf=`: stop at Params and at boxes."""
-    return isinstance(node, Param) or box_for(node) is not None
+    """For `is_leaf=`: stop at Params and at boxes. A box around a Derived stays in the structure, as a wrapper does."""
+    return isinstance(node, Param) or ((box := box_for(node)) is not None and not isinstance(box.open(node), Derived))
 
 
 def is_wrapper(node: object) -> bool:

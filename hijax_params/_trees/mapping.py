@@ -30,7 +30,7 @@ def map(f: Callable[..., ArrayLike], tree: T, *rest: object) -> T:
 
     def mapped(site: Site) -> object:
         param = site.param
-        if param.frozen is True and (param.itemsize == 1 or any(site not in other for other in others)):
+        if param.frozen is True and (site.must_stay_frozen or any(site not in other for other in others)):
             return site.copy_of_leaf()
         raw = param.raw
         new = in_dtype(f(raw, *(_numbers(other[site]) for other in others)), param.dtype)

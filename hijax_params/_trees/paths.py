@@ -27,15 +27,20 @@ def matches(path: str, glob: str) -> bool:
     return path == glob or fnmatch.fnmatchcase(path, glob)
 
 
+def is_below(path: str, glob: str) -> bool:
+    """Whether `glob` matches `path` or a place above it, with `.` and `/` both taken for separators."""
+    path, glob = path.replace(".", "/"), glob.replace(".", "/").removesuffix("/")
+    return matches(path, glob) or path.startswith(f"{glob}/") or matches(path, f"{glob}/*")
+
+
 def nearest(wanted: str, paths: Sequence[str]) -> str:
     """A sentence for an error: the paths that the user most likely meant."""
     if not paths:
         return "The tree has no parameters (floating-point arrays or Params)."
     closest = difflib.get_close_matches(wanted, paths, n=5, cutoff=0)
     sentence = f"The nearest paths are {', '.join(map(repr, closest))}."
-    for glob in (f"{wanted}/*", f"*/{wanted}", f"*/{wanted}/*"):
-        if any(matches(path, glob) for path in paths):
-            return f"{sentence} A glob must match a whole path: try {glob!r}."
+    if wanted and any(is_below(path, f"*/{wanted}") for path in paths):
+        return f"{sentence} A glob must match from the start of a path: try {f'*/{wanted}'!r}."
     return sentence
 
 

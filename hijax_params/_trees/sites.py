@@ -2,6 +2,7 @@
 
 A *site* is a place in a tree, with its path. It holds a *parameter* (a Param, or a bare floating-point array or
 number) or something else, which is left alone. Paths and tree functions see through the boxes of `frameworks`.
+The parts of a Derived are sites like any other. The Derived itself has a site beside them, which *owns* them.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic
 
 import jax
@@ -17,14 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.types import T
-from .._param import Param, refs_of
+from .._param import Derived, Param, refs_of
 from .._storage import hitype
-from . import frameworks, walk
+from . import frameworks, selection, walk
 from . import paths as _paths
 from .frameworks import box_for, is_site
 
-Where = None | str | Sequence[str] | Callable[[str, Any], bool]
-_Build = Callable[[Iterator[object], dict[int, object]], Any]  # from the sites' nodes and the modules so far
+Where = selection.Where
+_Build = Callable[[Iterator[object], dict[int, object]], Any]  # from the sites' nodes, and what is built, by identity
 
 
 def is_param(x: object) -> bool:
@@ -71,6 +72,17 @@ class Site:
     node: object  # what the tree holds here
     leaf: Any  # the same, out of its box
     is_setting: bool = False  # a Python number that is not a parameter
+    owner: Site | None = None  # the site of the Derived that this is a part of
+
+    @property
+    def owners(self) -> list[Site]:
+        """From the innermost out."""
+        return [] if self.owner is None else [self.owner, *self.owner.owners]
+
+    @property
+    def must_stay_frozen(self) -> bool:
+        """True of the parts of a quantized weight, whose numbers mean nothing alone."""
+        return self.owner is not None and hasattr(self.owner.leaf.fn, "frozen_because")
 
     @property
     def is_parameter(self) -> bool:
@@ -86,7 +98,7 @@ class Site:
         """Equal for sites that hold one and the same mutable object. Equal bare arrays are separate parameters."""
         if isinstance(self.leaf, Param) and (refs := refs_of(self.leaf)):
             return id(refs[0])
-        return id(self.node) if is_site(self.node) else id(self)
+        return id(self.node) if box_for(self.node) or isinstance(self.node, Param | Derived) else id(self)
 
     def close(self, leaf: object) -> object:
         box = box_for(self.node)
@@ -115,31 +127,46 @@ class Sites(Generic[T]):
     def __init__(self, tree: T, *, with_none: bool = False) -> None:
         """`with_none` makes a site of each None, which JAX takes for an empty container."""
         frameworks.load_backends()
-        self._tree, self.all = tree, list[Site]()
+        self.tree, self.all = tree, list[Site]()
+        self.derived: list[Site] = []  # each before its parts
+        self.top: list[Site] = []  # in tree order, with each Derived in the place of its parts
         self._is_site = (lambda node: node is None or is_site(node)) if with_none else is_site
-        self._build = self._visit(tree, (), False)
+        self._build = self._visit(tree, (), False, None)
         self.parameters = [site for site in self.all if site.is_parameter]
+        self.weights = [site for site in self.top if site.is_parameter or isinstance(site.leaf, Derived)]
 
-    def _visit(self, node: object, keys: walk.Keys, has_settings: bool) -> _Build:
+    def _visit(self, node: object, keys: walk.Keys, has_settings: bool, owner: Site | None) -> _Build:
         path = _paths.join(keys)
         with _paths.at(path):
-            level = None if self._is_site(node) else walk.branch(node)
+            leaf = open_node(node)
+            level = None if self._is_site(node) else walk.branch(leaf)
             if level is None:
                 _refuse_stray_rules(node)
-                self.all.append(Site(path, node, open_node(node), has_settings and type(node) in (float, complex)))
-                return lambda nodes, modules: next(nodes)
+        site = Site(path, node, leaf, has_settings and type(node) in (float, complex), owner)
+        is_derived = isinstance(leaf, Derived)
+        if owner is None and (is_derived or level is None):
+            self.top.append(site)
+        if level is None:
+            self.all.append(site)
+            return lambda nodes, built: next(nodes)
+        if is_derived:
+            self.derived.append(owner := site)
         has_settings, is_named = has_settings or frameworks.has_settings(node), not frameworks.is_wrapper(node)
-        parts = [self._visit(child, (*keys, key) if is_named else keys, has_settings) for key, child in level.children]
+        parts = [self._visit(x, (*keys, key) if is_named else keys, has_settings, owner) for key, x in level.children]
 
-        def build(nodes: Iterator[object], modules: dict[int, object]) -> object:
-            new = level.rebuild([part(nodes, modules) for part in parts])
-            return modules.setdefault(id(node), new) if frameworks.is_module(node) else new
+        def build(nodes: Iterator[object], built: dict[int, object]) -> object:
+            new = level.rebuild([part(nodes, built) for part in parts])
+            if is_derived and id(node) not in built:
+                with _paths.at(path):
+                    new.check()
+                built[id(node)] = site.close(new)
+            return built.setdefault(id(node), new) if is_derived or frameworks.is_module(node) else new
 
         return build
 
     @functools.cached_property
     def treedef(self) -> jax.tree_util.PyTreeDef:
-        return jax.tree.structure(self._tree, is_leaf=self._is_site)
+        return jax.tree.structure(self.tree, is_leaf=self._is_site)
 
     def unflatten(self, nodes: Iterable[object]) -> T:
         """A tree with `nodes` at the sites, in which a module that stood in two places is still one object."""
@@ -153,37 +180,11 @@ class Sites(Generic[T]):
         return list(first.values())
 
     def select(self, where: Where) -> list[Site]:
-        """The parameters that `where` selects. Each glob must match at least one."""
-        if where is None:
-            return self.parameters
-        paths = [site.path for site in self.parameters]
-        if (filtered := frameworks.select(self._tree, where)) is not None:
-            below = tuple(f"{path}/" if path else "" for path in filtered)  # the parts of a derived parameter
-            offered = (site.as_candidate() for site in self.all if f"{site.path}/".startswith(below))
-            if not (chosen := [site for site in offered if site is not None]):
-                raise ValueError(f"the filter {where!r} selects no parameter. {_paths.nearest('', paths)}")
-            return chosen
-        if callable(where):
-            chosen = [site for site in self.parameters if where(site.path, site.leaf)]
-            if not chosen:
-                raise ValueError(f"the function given as `where` selects nothing. {_paths.nearest('', paths)}")
-            return chosen
-        globs = [where] if isinstance(where, str) else where
-        if not isinstance(globs, list | tuple | set | frozenset) or not all(isinstance(glob, str) for glob in globs):
-            raise TypeError(f"`where` must be None, a glob, a list of globs or f(path, leaf), but it is {where!r}.")
-        if not globs:
-            raise ValueError("`where` is an empty list, which selects nothing. Pass None to select everything.")
-        known, matched = set(paths), set()
-        for glob in globs:
-            is_literal = glob in known and not {"*", "?", "["} & set(glob)  # a long list of paths stays linear
-            found = {glob} if is_literal else {path for path in paths if _paths.matches(path, glob)}
-            if not found:
-                raise ValueError(f"where={glob!r} matches no parameter. {_paths.nearest(glob, paths)}")
-            matched |= found
-        return [site for site in self.parameters if site.path in matched]
+        """The parameters that `where` selects, by their own path or that of a Derived that they are part of."""
+        return selection.parameters(self, where)
 
     def map(self, function: Callable[[Site], object], sites: Iterable[Site], *, as_view: bool = False) -> T:
-        """A new tree with `function(site)` as the leaf of each of `sites`.
+        """A new tree with `function(site)` as the leaf of each of `sites`, which may be those of whole Derived.
 
         An object that stands in two places is mapped once and stays shared. Other Params and boxes are copied,
         so that assigning to one in the new tree leaves the old tree alone.
@@ -192,10 +193,11 @@ class Sites(Generic[T]):
         for site in self.distinct(sites):
             with _paths.at(site.path):
                 new[site.identity] = site.close(function(site))
+        whole = {site.identity: new[site.identity] for site in self.derived if site.identity in new}
         for site in self.all:
             if site.identity not in new:
                 new[site.identity] = site.copy(as_view=as_view)
-        return self.unflatten([new[site.identity] for site in self.all])
+        return self._build((new[site.identity] for site in self.all), whole)
 
 
 def by_path(arrays: object, sites: Sites, name: str, *, parameters_only: bool = True) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import html
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax import tracing
-from .._param import Param, like, rules_of
+from .._param import Derived, Param, like, rules_of
 from .._rules.rules import describe
 from . import paths as _paths
 from .sites import Site, Sites
 
-_HEADER = ("path", "shape", "dtype", "rules", "total", "trainable", "held", "pruned")
+_HEADER = ("path", "shape", "dtype", "rules", "total", "trainable", "held", "pruned", "bytes")
 _TEXT_COLUMNS = 4
 _MAX_ROWS = 40
 
@@ -31,14 +33,15 @@ class Row:
     total: int
     trainable: int
     pruned: int
+    nbytes: int = 0
 
     @property
     def held(self) -> int:
         return self.total - self.trainable
 
     def cells(self) -> list[str]:
-        counts = (self.total, self.trainable, self.held, self.pruned)
-        return [self.path, self.shape, self.dtype, self.rules, *(f"{count:,}" for count in counts)]
+        counts = (self.total, self.trainable, self.held, self.pruned, self.nbytes)
+        return [_printable(self.path), self.shape, self.dtype, self.rules, *(f"{count:,}" for count in counts)]
 
 
 def _merged(path: str, rows: Sequence[Row]) -> Row:
@@ -46,8 +49,21 @@ def _merged(path: str, rows: Sequence[Row]) -> Row:
         values = {getattr(row, column) for row in rows}
         return values.pop() if len(values) == 1 else "mixed"
 
-    total, trainable, pruned = (sum(getattr(row, name) for row in rows) for name in ("total", "trainable", "pruned"))
-    return Row(path, common("shape"), common("dtype"), common("rules"), total, trainable, pruned)
+    counts = (sum(getattr(row, name) for row in rows) for name in ("total", "trainable", "pruned", "nbytes"))
+    return Row(path, common("shape"), common("dtype"), common("rules"), *counts)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _which(name: str, rows: Sequence[Row]) -> str:
+    """The layers in a folded row, as in `[0-3,5]`: the first number of the path that differs between them."""
+    columns = zip(*(re.findall(r"\d+", row.path)[: name.count("*")] for row in rows), strict=False)
+    numbers = next((found for column in columns if len(found := sorted(set(map(int, column)))) > 1), [])
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    texts = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return f" [{','.join(texts if len(texts) <= 8 else [*texts[:4], '...', texts[-1]])}]" if texts else ""
 
 
 def _foldings(depth: int) -> Iterator[Callable[[str], str]]:
@@ -62,13 +78,16 @@ def _foldings(depth: int) -> Iterator[Callable[[str], str]]:
 
 
 class Summary:
-    """Counts of entries: `total`, `trainable`, `held`, and `pruned` (masked out and zero). `rows` has them by path."""
+    """Counts of entries: `total`, `trainable`, `held`, and `pruned` (masked out and zero), and `nbytes`.
+
+    `rows` has them by path.
+    """
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = tuple(rows)
         self._sum = dataclasses.replace(_merged("total", rows), shape="", dtype="", rules="")
         self.total, self.trainable = self._sum.total, self._sum.trainable
-        self.held, self.pruned = self._sum.held, self._sum.pruned
+        self.held, self.pruned, self.nbytes = self._sum.held, self._sum.pruned, self._sum.nbytes
 
     def _shown(self, max_rows: int | None) -> Sequence[Row]:
         rows: Sequence[Row] = self.rows
@@ -80,7 +99,7 @@ class Summary:
             for row in self.rows:
                 groups.setdefault((fold(row.path), row.rules), []).append(row)
             rows = [
-                group[0] if len(group) == 1 else _merged(f"{name} (x{len(group)})", group)
+                group[0] if len(group) == 1 else _merged(f"{name} (x{len(group)}){_which(name, group)}", group)
                 for (name, _), group in groups.items()
             ]
             if len(rows) <= max_rows:
@@ -139,25 +158,72 @@ def _row(site: Site) -> Row:
     rules += describe(
         {"hook": param.hook, "constraint": param.constraint, "bounds": rules_of(param).bounds, "storage": param.storage}
     )
-    shape = "x".join(map(str, param.shape)) or "scalar"
-    return Row(site.path or "(root)", shape, str(param.dtype), ", ".join(rules), param.size, trainable, pruned)
+    return Row(
+        site.path or "(root)",
+        _shape(param.shape),
+        str(param.dtype),
+        ", ".join(rules),
+        param.size,
+        trainable,
+        pruned,
+        param.nbytes,
+    )
+
+
+def _derived_row(site: Site, parts: Sequence[Site], inner: Sequence[Site]) -> Row:
+    """One row for all its parts. The scales of a quantized weight count in its bytes only."""
+    rows = [_row(part) for part in parts]
+    for i, part in enumerate(parts):
+        if part.must_stay_frozen and part.owner is not None and part.param.shape != part.owner.leaf.shape:
+            rows[i] = dataclasses.replace(rows[i], total=0)
+    functions = (each.leaf.fn for each in (site, *inner))
+    names = [
+        getattr(fn, "label", None) or getattr(fn, "name", None) or getattr(fn, "__name__", "derived")
+        for fn in functions
+    ]
+    row = _merged(site.path or "(root)", rows)
+    rules = ", ".join([*names, *(["frozen"] if parts and not row.trainable else [])])
+    return dataclasses.replace(row, shape=_shape(site.leaf.shape), dtype=str(site.leaf.dtype), rules=rules)
+
+
+def _is_buffer(leaf: object) -> bool:
+    """Integer weights and indices take room like any others. A step count or a key is not worth a row."""
+    is_array = isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    return is_array and leaf.ndim > 0 and jnp.issubdtype(leaf.dtype, jnp.integer)  # type: ignore[attr-defined]
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
 
 
 def summary(tree: object) -> Summary:
     """Count the entries of `tree` by what happens to them. Print the result for a table by path.
 
-    A Param that stands in two places is counted once.
+    A Param that stands in two places is counted once. A derived parameter has one row for all its parts, and an
+    array of integers counts as held. The bytes are those of the weights, without masks or optimizer state.
 
     >>> hp.summary({"body": hp.Param(jnp.ones((2, 3)), frozen=True), "head": jnp.ones(3)})
-    path   shape  dtype    rules   total  trainable  held  pruned
-    -------------------------------------------------------------
-    body   2x3    float32  frozen      6          0     6       0
-    head   3      float32              3          3     0       0
-    -------------------------------------------------------------
-    total                              9          3     6       0
+    path   shape  dtype    rules   total  trainable  held  pruned  bytes
+    --------------------------------------------------------------------
+    body   2x3    float32  frozen      6          0     6       0     24
+    head   3      float32              3          3     0       0     12
+    --------------------------------------------------------------------
+    total                              9          3     6       0     36
     """
-    rows = []
-    for site in Sites(tree).distinct():
+    sites, rows = Sites(tree), []
+    below = collections.defaultdict[Site, list[Site]](list)
+    for site in (*sites.distinct(), *sites.derived):
+        for owner in site.owners[-1:]:
+            below[owner].append(site)
+    for site in sites.distinct(sites.top):
         with _paths.at(site.path):
-            rows.append(_row(site))
+            if isinstance(site.leaf, Derived):
+                parts = [each for each in below[site] if each.is_parameter]
+                rows.append(_derived_row(site, parts, [each for each in below[site] if not each.is_parameter]))
+            elif site.is_parameter:
+                rows.append(_row(site))
+            elif _is_buffer(x := site.leaf):
+                rows.append(
+                    Row(site.path, _shape(x.shape), str(x.dtype), "integer", x.size, 0, 0, x.size * x.dtype.itemsize)
+                )
     return Summary(rows)

@@ -15,6 +15,7 @@ from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import T
 from .._param import Param, by_value, like, rules_of
 from . import paths as _paths
+from .reading import with_readable_ties
 from .sites import Site, Sites
 
 
@@ -97,7 +98,8 @@ class Unravel(Generic[T]):
 
     def __call__(self, vector: ArrayLike) -> T:
         filled = {site: self._filled(site, part) for site, part in self._split(vector).items()}
-        return self._sites.map(lambda site: filled[site] if isinstance(site.leaf, Param) else filled[site].raw, filled)
+        tree = self._sites.map(lambda site: filled[site] if isinstance(site.leaf, Param) else filled[site].raw, filled)
+        return with_readable_ties(tree) if self._sites.derived else tree
 
 
 def _whole(x: jax.Array) -> jax.Array:
@@ -127,7 +129,7 @@ def ravel(tree: T) -> tuple[jax.Array, Unravel[T]]:
     The entries are `.raw`, so a solver needs no bounds for constrained Params. `unravel.entries` names them,
     `unravel.bounds` has their `bounds=`, and `unravel.values(vector)` turns them into values.
     Ref Params come back with array storage, so that the result can
-    be differentiated.
+    be differentiated. A tie is not in the vector, and follows its target.
 
     >>> vector, unravel = hp.ravel({"w": hp.Param(jnp.array([1.0, 2.0]), mask=[False, True])})
     >>> print(vector, unravel(vector * 5)["w"].value, unravel.entries)

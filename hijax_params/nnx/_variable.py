@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 
 from .. import _param as core
 from .._jax.arraylike import METHODS, PROPERTIES, method
-from .._jax.operands import accept_as_operand
+from .._jax.patches import accept_as_operand
 from .._jax.tracing import Tracer
 from .._param.options import OPTIONS, Value
 from .._rules.rules import Rules

@@ -6,7 +6,11 @@ A *unit* is what is ranked and dropped as one: an entry, or a whole row or chann
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +18,8 @@ from jax.typing import ArrayLike
 
 from .._jax.types import Shape
 from ._ranking import protecting, ranks_of
+
+Axes = int | Sequence[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +30,10 @@ class Pattern:
     def full_sparsity(self) -> float | None:
         """The sparsity at which the pattern is complete, if it has one."""
         return None
+
+    def at(self, path: str, shape: Shape) -> Pattern:
+        """The pattern for one parameter."""
+        return self
 
     def unit_shape(self, shape: Shape) -> Shape:
         """The shape of the units, which broadcasts to `shape`. Raises if the pattern does not fit."""
@@ -44,30 +54,40 @@ def _axis_in(shape: Shape, axis: int) -> int:
 class _NOfM(Pattern):
     n: int
     m: int
-    axis: int
+    axes: tuple[int, ...] | Callable[[str, Shape], Axes]
 
     @property
     def full_sparsity(self) -> float:
         return 1 - self.n / self.m
 
+    def at(self, path: str, shape: Shape) -> Pattern:
+        return _NOfM(self.n, self.m, _as_axes(self.axes(path, shape))) if callable(self.axes) else self
+
+    def _axes_in(self, shape: Shape) -> list[int]:
+        assert isinstance(self.axes, tuple)
+        return [_axis_in(shape, axis) for axis in self.axes]
+
     def unit_shape(self, shape: Shape) -> Shape:
-        if shape[_axis_in(shape, self.axis)] % self.m:
+        axes = self._axes_in(shape)
+        if len(set(axes)) < len(axes) or math.prod(shape[axis] for axis in axes) % self.m:
             raise ValueError(
-                f"{self.n}:{self.m} needs groups of {self.m} along axis {self.axis}, which do not divide the shape "
-                f"{shape}. Choose another axis=, or leave this one out with where=."
+                f"{self.n}:{self.m} needs groups of {self.m} along axis {', '.join(map(str, self.axes))}, which do not "  # type: ignore[arg-type]
+                f"divide the shape {shape}. Choose another axis=, or leave this one out with where=."
             )
         return shape
 
     def ranks(self, scores: jax.Array, pruned: ArrayLike, protected: ArrayLike) -> jax.Array:
         """The best `n` of each group are protected, so that any sparsity is on the way to the full pattern."""
-        ranks = jnp.moveaxis(ranks_of(scores, pruned, protected), self.axis, -1)
-        groups = ranks.reshape(*ranks.shape[:-1], ranks.shape[-1] // self.m, self.m)
+        axes = self._axes_in(scores.shape)
+        last = range(-len(axes), 0)
+        ranks = jnp.moveaxis(ranks_of(scores, pruned, protected), axes, last)
+        groups = ranks.reshape(*ranks.shape[: last[0]], math.prod(ranks.shape[last[0] :]) // self.m, self.m)
         beaten_by = (
             jnp.where(jnp.arange(self.m) < i, groups[..., i : i + 1] >= groups, groups[..., i : i + 1] > groups)
             for i in range(self.m)
         )
         better = sum(flags.astype(jnp.int32) for flags in beaten_by)
-        return jnp.moveaxis(protecting(groups, better < self.n).reshape(ranks.shape), -1, self.axis)
+        return jnp.moveaxis(protecting(groups, better < self.n).reshape(ranks.shape), last, axes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,20 +107,34 @@ class _Slices(Pattern):
         )
 
 
-def n_of_m(n: int, m: int, *, axis: int = -1) -> Pattern:
+def _as_axes(axis: Axes) -> tuple[int, ...]:
+    return tuple(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
+
+
+def _input_axis(path: str, shape: Shape) -> int:
+    """A shape cannot tell (inputs, heads, width) from (heads, width, outputs), so Flax's names for them do."""
+    return -3 if len(shape) > 2 and re.search(r"(^|[/.])(query|key|value)[/.]kernel(/base)?$", path) else -2
+
+
+def n_of_m(n: int, m: int, *, axis: Axes | Literal["inputs"] | Callable[[str, Shape], Axes] = -1) -> Pattern:
     """The N:M pattern: keep `n` of every `m` neighbours along `axis`.
 
-    Sparse tensor cores want the groups along the input axis, which is -2 for a Flax or Haiku kernel. With no
-    sparsity the pattern is complete. A lower one drops a part of the same entries, for gradual pruning.
+    Sparse tensor cores want the groups along the inputs. `axis="inputs"` finds them in the dense, convolution and
+    attention kernels of Flax and Haiku. Several axes are read as one, and `axis(path, shape)` may choose for each
+    parameter. With no sparsity the pattern is complete. A lower one drops a part of the same entries.
 
     >>> w = {"w": jnp.array([1.0, 2.0, 3.0, 4.0, 8.0, 7.0, 6.0, 5.0])}
     >>> print(hp.pruning.magnitude(w, pattern=hp.pruning.n_of_m(2, 4))["w"].astype(int))
     [0 0 1 1 1 1 0 0]
     """
-    n, m, axis = map(operator.index, (n, m, axis))
+    n, m = map(operator.index, (n, m))
     if not 0 < n <= m:
         raise ValueError(f"n_of_m keeps n of every m entries, so it needs 0 < n <= m, but got n={n} and m={m}.")
-    return _NOfM(n, m, axis)
+    if isinstance(axis, str):
+        if axis != "inputs":
+            raise ValueError(f'axis={axis!r} is unknown. Pass "inputs", an axis, several, or axis(path, shape).')
+        return _NOfM(n, m, _input_axis)
+    return _NOfM(n, m, axis if callable(axis) else _as_axes(axis))
 
 
 def channels(axis: int = -1) -> Pattern:

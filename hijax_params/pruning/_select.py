@@ -45,8 +45,11 @@ class Selection(Generic[T]):
             self._pools += [(group, fraction)] if scope == "global" else [([site], fraction) for site in group]
         for site in (site for pool, _ in self._pools for site in pool):
             with _paths.at(site.path):
-                self.pattern.unit_shape(site.param.shape)
+                self._pattern_at(site).unit_shape(site.param.shape)
                 raw_zero(site.param)
+
+    def _pattern_at(self, site: Site) -> Pattern:
+        return self.pattern.at(site.path, site.param.shape)
 
     def _groups(self, chosen: list[Site], sparsity: Sparsity) -> list[tuple[list[Site], Any]]:
         if not isinstance(sparsity, Mapping):
@@ -85,7 +88,8 @@ class Selection(Generic[T]):
                     entries.append(Entries.of(site.param))
                     scores.append(jax.lax.stop_gradient(score(site, entries[-1].value)))
                 sparsity = without_nan(scores[-1], entries[-1], sparsity, site)
-            masks |= zip((site.path for site in pool), _kept(entries, scores, sparsity, self.pattern), strict=True)
+            kept = _kept(entries, scores, sparsity, tuple(map(self._pattern_at, pool)))
+            masks |= zip((site.path for site in pool), kept, strict=True)
         return masks
 
 
@@ -107,17 +111,21 @@ def widened(scores: list[Any]) -> list[jax.Array]:
         return [x.astype(jnp.result_type(*arrays)) for x in arrays]
 
 
-@functools.partial(jax.jit, static_argnames="pattern")
-def _kept(entries: list[Entries], scores: list[Any], sparsity: jax.Array, pattern: Pattern) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnames="patterns")
+def _kept(
+    entries: list[Entries], scores: list[Any], sparsity: jax.Array, patterns: tuple[Pattern, ...]
+) -> list[jax.Array]:
     ranks = [
         pattern.ranks(jnp.broadcast_to(x, each.value.shape), each.pruned, each.protected)
-        for x, each in zip(widened(scores), entries, strict=True)
+        for x, each, pattern in zip(widened(scores), entries, patterns, strict=True)
     ]
     # A ref Param may turn out to be frozen only when this runs. It then counts as if it had been left out.
     ranks = [jnp.where(each.frozen, jnp.iinfo(x.dtype).max, x) for x, each in zip(ranks, entries, strict=True)]
     check_countable(ranks)
     total = sum(jnp.where(each.frozen, 0, x.size) for x, each in zip(ranks, entries, strict=True))
     wanted = share(sparsity, total)
-    if pattern.full_sparsity is not None:  # earlier pruning may have taken more than their share from some groups
-        wanted = jnp.where(parts(sparsity) >= parts(pattern.full_sparsity), total, wanted)
+    if (
+        full := patterns[0].full_sparsity
+    ) is not None:  # earlier pruning may have taken more than their share from some groups
+        wanted = jnp.where(parts(sparsity) >= parts(full), total, wanted)
     return [~(dropped | each.pruned) for dropped, each in zip(lowest(ranks, wanted), entries, strict=True)]

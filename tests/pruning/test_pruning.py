@@ -322,3 +322,13 @@ def test_a_schedule_takes_whole_floats():
     assert hp.pruning.cubic_schedule(0, 0.5, begin=0, end=0.8 * 1000)(800) == 0.5
     with pytest.raises(ValueError, match="whole steps.*end=2.5"):
         hp.pruning.cubic_schedule(0, 0.5, begin=0, end=2.5)
+
+
+def test_n_of_m_groups_along_the_inputs_of_attention_and_convolution_kernels():
+    shapes = {"query": (8, 4, 2), "out": (2, 4, 8), "conv": (3, 3, 4, 2), "dense": (4, 2)}
+    tree = {name: {"kernel": np.random.default_rng(0).normal(size=shape)} for name, shape in shapes.items()}
+    masks = hp.pruning.magnitude(tree, pattern=hp.pruning.n_of_m(2, 4, axis="inputs"), scope="global")
+    for name, outputs in {"query": 8, "out": 8, "conv": 2, "dense": 2}.items():
+        equal(masks[f"{name}/kernel"].reshape(-1, 4, outputs).sum(1), 2)
+    joint = hp.pruning.n_of_m(1, 4, axis=lambda path, shape: range(len(shape) - 1))
+    equal(hp.pruning.magnitude(np.arange(12.0).reshape(2, 2, 3), pattern=joint)[""].reshape(4, 3).sum(1), [0, 0, 0, 3])

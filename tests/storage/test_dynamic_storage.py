@@ -73,6 +73,7 @@ def test_a_tree_of_flags_may_come_first_and_a_result_may_be_a_container():
     p = make(X, "dynamic", mask=MASK)
     equal(tm(lambda flag, x: x + flag, tm(lambda _: True, p), p).mask, MASK)
     equal(eqx.combine(*eqx.partition(p, eqx.is_array)).mask, MASK)
+    equal(eqx.tree_at(lambda tree: tree[1], [p, 1.0], 2.0)[0].mask, MASK)
     pair = jax.tree.transpose(jax.tree.structure(p), jax.tree.structure((0, 0)), tm(lambda x: (x + 1, x.T), p))
     equal([part.mask for part in pair], [MASK, MASK.T])
     equal(tm(jax.jit(lambda p: p), {"w": p}, is_leaf=hp.is_param)["w"].mask, MASK)

@@ -70,7 +70,7 @@ def test_the_result_is_a_new_tree(function):
     [
         ("encodr/*", "'encodr/\\*' matches no parameter. The nearest paths are 'encoder/"),
         (["head/*", "typo"], "'typo' matches no parameter"),
-        ("encoder", "try 'encoder/\\*'"),
+        ("kernel", "try '\\*/kernel'"),
         ("other/ids", "matches no parameter"),
         (lambda path, leaf: False, "selects nothing"),
         ([], "empty list"),
@@ -162,7 +162,7 @@ def test_summary_stays_short_and_shows_what_is_frozen():
     summary = hp.summary(hp.freeze({"layers": layers}, "layers/?/*"))
     lines = [line.split() for line in str(summary).splitlines()]
     assert len(lines) == 8 + 4
-    assert ["layers/*/q", "(x10)", "2", "float32", "frozen", "20", "0", "20", "0"] in lines
+    assert ["layers/*/q", "(x10)", "[0-9]", "2", "float32", "frozen", "20", "0", "20", "0", "80"] in lines
     assert lines[-1] == ["total", "2,000", "1,920", "80", "0"]
     assert len(summary.table(max_rows=None).splitlines()) == 1000 + 4
     assert "&lt;o&gt; (x240)" in summary._repr_html_()

@@ -1,0 +1,229 @@
+"""Derived: a parameter that is computed from others, and Tie, the function of one that is computed from elsewhere.
+
+It is an ordinary pytree node whose children are its parts, so their rules need nothing from it.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax import callers
+from .._jax.arraylike import ArrayLike, read
+from .._jax.patches import accept_as_operand, defer_products_to
+from .._jax.types import Shape
+from .._rules.formula import Formula, Function
+from . import crossing
+from .options import Value
+from .param import Param
+
+_Aux = tuple[Function, tuple[str, ...]]
+
+
+class Derived(crossing.Readable):
+    """A parameter whose `.value` is `fn(**values of the parts)`. It reads like an array wherever a Param does.
+
+    Each part is a Param, another Derived, or an array, which becomes a Param. Their paths continue this one's, so
+    rules, optimizers, `summary` and checkpoints apply to them. `fn` is static: define it once, as a new `lambda`
+    compiles again, and write it for any number of leading axes if `scan` or `vmap` is to slice the parts.
+
+    `fn` may be an object with these members, which are all optional:
+
+    - `take(index, **parts)`, `matmul(x, **parts)` and `rmatmul(x, **parts)` give `w[index]`, `w @ x` and `x @ w` more
+      cheaply than the value does, or None. They get the parts themselves.
+    - `parts_for(value)` gives arrays, by name, for the parts that must change to have that value. Loading needs it.
+    - `frozen_because` is the message for an attempt to release a part, and `label` is what `summary` shows.
+
+    >>> def weight_norm(length, direction):
+    ...     return length * direction / jnp.linalg.norm(direction)
+    >>> w = hp.Derived(weight_norm, length=hp.Param(10.0, frozen=True), direction=jnp.array([3.0, 4.0]))
+    >>> print(w.value, jax.grad(jnp.sum)(w).parts["length"].raw)
+    [6. 8.] 0.0
+    """
+
+    # `_resolve` gives the value of a tie that `unravel` has made. It is no part of the pytree.
+    __slots__ = ("__weakref__", "_resolve", "fn", "parts")
+    fn: Function
+    parts: dict[str, Param | Derived]
+    _resolve: Callable[[], jax.Array]
+
+    def __init__(self, fn: Function, **parts: Value) -> None:
+        if not (callable(fn) and isinstance(fn, Hashable)):
+            raise TypeError(f"Derived takes a hashable function and its parts, as in Derived(f, a=x), but got {fn!r}.")
+        if not (parts or isinstance(fn, Tie)):
+            raise TypeError("Derived got no parts. Pass the arguments of its function by keyword: Derived(f, a=x).")
+        self.fn, self.parts = fn, {}
+        for name, part in sorted(parts.items()):
+            try:
+                self.parts[name] = part if isinstance(part, Param | Derived) else Param(part)
+            except TypeError as error:
+                raise TypeError(f"the part {name!r} cannot be a parameter: {error}") from error
+        self._type()  # so that a function that does not fit its parts fails here
+
+    @property
+    def value(self) -> jax.Array:
+        """The array that the model computes with."""
+        return self._resolve() if hasattr(self, "_resolve") else self.value_from(lambda part: part.value)
+
+    def value_from(self, value_of: Callable[[Param | Derived], jax.Array]) -> jax.Array:
+        """The value, if `value_of` gives that of each part."""
+        self.check()
+        values = {name: value_of(part) if isinstance(part, ArrayLike) else part for name, part in self.parts.items()}
+        is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in values.values())
+        return jax.eval_shape(lambda values: self.fn(**values), values) if is_abstract else self.fn(**values)
+
+    def check(self) -> None:
+        """Raise if a part trains that must not."""
+        reason = getattr(self.fn, "frozen_because", None)
+        if reason and any(getattr(part, "frozen", None) is False for part in self.parts.values()):
+            raise ValueError(reason)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether all parts are frozen. Setting it sets them all."""
+        return all(part.frozen for part in self.parts.values())
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        changed = copy.copy(self)
+        for part in changed.parts.values():
+            part.frozen = frozen
+        changed.check()
+        self.parts = changed.parts
+
+    def _type(self) -> jax.ShapeDtypeStruct:
+        if isinstance(self.fn, Tie):
+            return jax.ShapeDtypeStruct(self.fn.shape, jnp.dtype(self.fn.dtype))
+        types = tuple((name, part.shape, part.dtype) for name, part in self.parts.items())
+        return (_remembered_type if isinstance(self.fn, Formula) else _result_type)(self.fn, types)
+
+    @property
+    def shape(self) -> Shape:
+        return self._type().shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._type().dtype
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.asarray(self.value)
+
+    def _shortcut(self, name: str, operand: object) -> jax.Array | None:
+        self.check()
+        method = getattr(self.fn, name, None)
+        return method and method(operand, **self.parts)
+
+    def __getitem__(self, index: object) -> jax.Array:
+        part = self._shortcut("take", index)
+        return self.__jax_array__()[index] if part is None else part
+
+    def __matmul__(self, other: Value) -> jax.Array:
+        product = self._shortcut("matmul", array := jnp.asarray(read(other)))
+        return self.__jax_array__() @ array if product is None else product
+
+    def __rmatmul__(self, other: Value) -> jax.Array:
+        product = self._shortcut("rmatmul", array := jnp.asarray(read(other)))
+        return array @ self.__jax_array__() if product is None else product
+
+    def __copy__(self) -> Derived:
+        return with_parts(self.fn, {name: copy.copy(part) for name, part in self.parts.items()})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return with_parts, (self.fn, self.parts)
+
+    def __repr__(self) -> str:
+        parts = (f"{name}={part!r}" for name, part in self.parts.items())
+        return f"Derived({', '.join([getattr(self.fn, '__name__', None) or repr(self.fn), *parts])})"
+
+    def _reading(self) -> Hashable | None:
+        return None if self.fn is _itself or isinstance(self.fn, Tie) else self.fn
+
+    def _flatten(self) -> tuple[Iterable[object], _Aux]:
+        if hasattr(self, "_resolve"):
+            is_read = callers.flattener().only_computes
+        else:
+            is_read = self._reading() is not None and crossing.is_read(self, callers.flattener())
+        fn, parts = (_itself, {"value": Param(self.value)}) if is_read else (self.fn, self.parts)
+        return parts.values(), (fn, tuple(parts))
+
+    def _flatten_with_keys(self) -> tuple[Iterable[tuple[object, object]], _Aux]:
+        parts, aux = self._flatten()
+        return list(zip(map(jax.tree_util.DictKey, aux[1]), parts, strict=True)), aux
+
+
+def with_parts(fn: Function, parts: Mapping[str, Any]) -> Derived:
+    """A Derived that is not checked, as its parts may be anything after a map. Pickles name this."""
+    derived = object.__new__(Derived)
+    derived.fn, derived.parts = fn, dict(parts)
+    return derived
+
+
+def resolved(tie: Tie, resolve: Callable[[], jax.Array]) -> Derived:
+    """A tie that can be read, also by `jnp` and jitted functions. A derivative or a map forgets that."""
+    derived = with_parts(tie, {})
+    derived._resolve = resolve
+    return derived
+
+
+def _unflatten(aux: _Aux, parts: Iterable[object]) -> Derived:
+    return with_parts(aux[0], dict(zip(aux[1], parts, strict=True)))
+
+
+def _itself(value: jax.Array) -> jax.Array:
+    return value
+
+
+def _result_type(fn: Function, parts: tuple[tuple[str, Shape, np.dtype], ...]) -> jax.ShapeDtypeStruct:
+    structs = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in parts}
+    result = jax.eval_shape(lambda structs: fn(**structs), structs)
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        raise TypeError(f"the function of a Derived must return one array, but {fn!r} returned {result!r:.80}.")
+    return result
+
+
+_remembered_type = functools.lru_cache(1024)(_result_type)  # a user's function may hold tracers, and is not kept
+
+
+@dataclasses.dataclass(frozen=True)
+class Tie(Formula, name="tie"):
+    """Both paths are from the root of the tree that `hp.tie` was given."""
+
+    path: str
+    to: str
+    fn: Function | None
+    shape: Shape
+    dtype: str
+
+    def __call__(self) -> jax.Array:
+        raise TypeError(
+            f"{self.path!r} is tied to {self.to!r} and has no numbers of its own, so it cannot be read alone. Call "
+            "hp.unwrap on the whole tree inside the loss, or use hp.specialize(loss), hp.ravel or a backend's apply."
+        )
+
+    @property
+    def label(self) -> str:
+        return f"tied to {self.to!r}"
+
+    def target(self, now: str) -> str:
+        """The path of the target, if this tie is at `now`: its tree may have been nested, or had its root cut off."""
+        if f"/{now}".endswith(f"/{self.path}"):
+            return now.removesuffix(self.path) + self.to
+        return self.to.removeprefix(self.path.removesuffix(now)) if self.path.endswith(f"/{now}") else self.to
+
+    def apply(self, target: jax.Array) -> jax.Array:
+        """The value, from that of the target."""
+        if self.fn is None:
+            return target
+        return jax.eval_shape(self.fn, target) if isinstance(target, jax.ShapeDtypeStruct) else self.fn(target)
+
+
+jax.tree_util.register_pytree_with_keys(Derived, Derived._flatten_with_keys, _unflatten, Derived._flatten)
+accept_as_operand(Derived)
+defer_products_to(Derived)

@@ -1,0 +1,48 @@
+"""The built-in functions of derived parameters: a name and plain fields, so they compare by value and can be stored."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+Function = Callable[..., Any]
+
+_BY_NAME: dict[str, type[Formula]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """Subclasses are frozen dataclasses. Their names and fields are part of the checkpoint format."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+        _BY_NAME[name] = cls
+
+
+def encode(function: Function) -> dict[str, Any]:
+    """`function` as JSON. A user's own is `{"own": name}`, also where it is a field of a built-in one."""
+    if not isinstance(function, Formula):
+        return {"own": getattr(function, "__name__", type(function).__name__)}
+    fields = {name: encode(x) if callable(x) else x for name, x in vars(function).items()}
+    return {"name": function.name, "fields": fields}
+
+
+def decode(spec: dict[str, Any], like: Function | None = None) -> Function:
+    """The inverse of `encode`. A user's own function is taken from the same place in `like`."""
+    if "own" in spec:
+        if like is None or isinstance(like, Formula):
+            raise ValueError(
+                f"it is computed by your own function ({spec['own']}), and stored data holds no code. "
+                "Pass like= with a tree that has this function here"
+            )
+        return like
+    if spec["name"] not in _BY_NAME:
+        raise ValueError(f"{spec['name']!r} is not a built-in derived parameter. Those are {', '.join(_BY_NAME)}.")
+    fields = {
+        name: decode(x, getattr(like, name, None)) if isinstance(x, dict) else tuple(x) if isinstance(x, list) else x
+        for name, x in spec["fields"].items()
+    }
+    return _BY_NAME[spec["name"]](**fields)  # type: ignore[return-value]

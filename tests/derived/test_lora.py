@@ -1,0 +1,191 @@
+"""Adapters and quantized weights, against the merged weight in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import close, equal, step
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import hijax_params as hp
+
+KEY = jax.random.key(0)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def trained(tree):
+    return hp.map(lambda x: x + normal(*x.shape, seed=1), tree)
+
+
+# The shape, the options, the shapes of the factors with their axes apart, and their product.
+LAYOUTS = {
+    "matrix": ((5, 3), {}, (5, 2), (2, 3), "ir,ro->io"),
+    "torch": ((3, 5), {"in_axes": -1}, (5, 2), (2, 3), "ir,ro->oi"),
+    "query": ((5, 4, 3), {"in_axes": 0}, (5, 2), (2, 4, 3), "ir,rhw->ihw"),
+    "convolution": ((3, 3, 4, 5), {}, (3, 3, 4, 2), (2, 5), "xyir,ro->xyio"),
+    "torch convolution": ((5, 4, 3), {"in_axes": (1, 2)}, (4, 3, 2), (2, 5), "ixr,ro->oix"),
+    "stack": ((6, 4, 3, 5), {"in_axes": 2, "stacked": 1}, (6, 3, 2), (6, 2, 4, 5), "lir,lrhw->lhiw"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_value_and_gradients_are_those_of_the_merged_weight(layout):
+    shape, options, a_shape, b_shape, product = LAYOUTS[layout]
+    base = normal(*shape)
+    start = hp.lora({"w": base, "other": 1.0}, "w", rank=2, key=KEY, alpha=6, **options)
+    equal(start["w"].value, base)
+    assert start["other"] == 1.0 and start["w"].parts["a"].value.all()
+    w = trained(start)["w"]
+    a, b = w.parts["a"].value.reshape(a_shape), w.parts["b"].value.reshape(b_shape)
+    merged = base + 3 * np.einsum(product, a, b)
+    close(w.value, merged, 1e-4)
+    close(hp.merge(w).value, merged, 1e-4)
+    grads = hp.unwrap(jax.jit(jax.grad(lambda w: jnp.sin(w).sum()))(w), raw=True)
+    left, right, result = product.replace("->", ",").split(",")
+    close(grads["a"].reshape(a_shape), 3 * np.einsum(f"{result},{right}->{left}", np.cos(merged), b), 1e-3)
+    close(grads["b"].reshape(b_shape), 3 * np.einsum(f"{result},{left}->{right}", np.cos(merged), a), 1e-3)
+    assert not grads["base"].any()
+    if "stacked" in options:
+        close(jax.lax.map(jnp.asarray, w), merged, 1e-4)
+        assert not np.allclose(start["w"].parts["a"][0], start["w"].parts["a"][1])
+
+
+PRODUCTS = {
+    "x @ w": lambda w: jnp.asarray(normal(3, 40)) @ w,
+    "numpy @ w": lambda w: normal(40) @ w,
+    "w @ x": lambda w: w @ normal(64, 3),
+    "w[ids]": lambda w: w[jnp.array([[1, 39], [1, 0]])],
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("in_axes", [0, 1])
+def test_products_and_lookups_build_nothing_dense(name, in_axes):
+    def loss(w):
+        return jnp.sin(PRODUCTS[name](w) / 9).sum()
+
+    w = trained(hp.lora(normal(40, 64), None, rank=2, key=KEY, in_axes=in_axes))
+    factors, base = hp.partition(w)
+    gradient = jax.value_and_grad(lambda factors: loss(hp.combine(factors, base)))
+    (value, grads), (expected, dense) = gradient(factors), jax.value_and_grad(lambda w: loss(w.value))(w)
+    close(value, expected, 1e-3)
+    for part in "ab":
+        close(grads.parts[part].raw, dense.parts[part].raw, 1e-3)
+    made = [var.aval.shape for equation in jax.make_jaxpr(gradient)(factors).eqns for var in equation.outvars]
+    assert (40, 64) not in made and (64, 40) not in made
+
+
+def test_factors_are_float32_over_half_precision_and_train_at_a_small_rate():
+    w = hp.lora(jnp.ones((4, 3), jnp.bfloat16), None, rank=2, key=KEY)
+    assert (w.dtype, w.parts["a"].dtype, (jnp.ones(4, jnp.bfloat16) @ w).dtype) == (
+        jnp.bfloat16,
+        jnp.float32,
+        jnp.bfloat16,
+    )
+    tx = hp.optimizer(optax.adam(1e-6))
+    close(abs(step(tx, w, tx.init(w), jax.grad(lambda w: w.sum().astype(float))(w))[0].parts["b"].value), 1e-6, 1e-7)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_parts_are_sharded_as_the_weight_is(axis_type):
+    mesh = jax.make_mesh((2, 4), ("x", "y"), (axis_type,) * 2)
+    with jax.set_mesh(mesh):
+        base = jax.device_put(normal(8, 128), NamedSharding(mesh, P("x", "y")))
+        w = hp.lora(hp.quantize(base, None), None, rank=2, key=KEY)
+        specs = [site.sharding.spec for site in jax.tree.leaves(w)]
+        assert specs == [P("x", None), P(None, "y"), P("x", "y"), P("x", "y")]
+        close(jax.jit(jnp.asarray)(w), base, 0.07)
+
+
+def test_equal_adapters_do_not_recompile_and_can_be_exported():
+    def build():
+        return hp.lora(hp.quantize(normal(4, 32), None), None, rank=2, key=KEY, alpha=4)
+
+    total = jax.jit(jnp.sum)
+    assert jax.tree.structure(build()) == jax.tree.structure(build())
+    close(jax.export.deserialize(jax.export.export(total)(build()).serialize()).call(build()), total(build()))
+
+
+@pytest.mark.parametrize(
+    ("where", "options", "message"),
+    [
+        ("l/w", {"rank": 0}, "at 'l/w': rank=0"),
+        ("l", {}, r"at 'l/b': the shape is \(3,\)"),
+        ("l/w", {"stacked": 1}, "at 'l/w': .* with 1 for layers"),
+        ("done", {}, "at 'done': .*adapted already"),
+        ("done/base", {}, "at 'done/base': .*adapted already"),
+        ("l/w", {"in_axes": (0, 1)}, "at 'l/w': in_axes"),
+        ("l/w", {"in_axes": 2}, "at 'l/w': in_axes"),
+    ],
+)
+def test_what_cannot_be_adapted_is_refused_with_its_path(where, options, message):
+    tree = hp.lora({"l": {"w": normal(3, 3), "b": normal(3)}, "done": normal(3, 3)}, "done", rank=1, key=KEY)
+    with pytest.raises(ValueError, match=message):
+        hp.lora(tree, where, key=KEY, **{"rank": 1} | options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(jnp.float8_e4m3fn, 0.03), (jnp.float8_e3m4, 0.015), (jnp.float4_e2m1fn, 0.12)]
+)
+@pytest.mark.parametrize("shape", [(64, 64), (50, 33), (200, 3), (3, 20, 16), (1000,)])
+def test_a_quantized_weight_is_small_and_close(dtype, error, shape):
+    base = normal(*shape)
+    w = hp.quantize(base, None, dtype=dtype)
+    assert (w.shape, w.dtype, w.frozen) == (shape, jnp.float32, True)
+    assert np.linalg.norm(w.value - base) < error * np.linalg.norm(base)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(w)) == hp.summary(w).nbytes <= 0.3 * base.nbytes
+    equal(w[jnp.array([2, 0])], w.value[jnp.array([2, 0])])
+
+
+@pytest.mark.parametrize(("dtype", "outlier"), [(jnp.float32, 3e38), (jnp.float16, 65504), (jnp.bfloat16, 1e30)])
+def test_zeros_stay_zero_and_an_outlier_harms_only_its_block(dtype, outlier, run):
+    base = jnp.asarray(normal(3, 40), dtype).at[0].set(0).at[1, 35].set(outlier)
+    value = run(lambda x: hp.quantize(x, None).value)(base)
+    assert value.dtype == dtype
+    equal(value[0], 0)
+    np.testing.assert_allclose(value[1:, :32].astype(float), base[1:, :32].astype(float), rtol=0.07, atol=1e-4)
+    np.testing.assert_allclose(float(value[1, 35]), outlier, rtol=0.02)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_what_is_not_finite_is_refused_with_its_path(bad):
+    with pytest.raises(ValueError, match=r"at 'l/w': entry \[1, 2\] is NaN or infinite"):
+        hp.quantize({"l": {"w": jnp.ones((3, 4)).at[1, 2].set(bad)}}, "l")
+
+
+def test_both_orders_give_one_tree_that_stock_grad_and_the_optimizer_take():
+    params = {"w": normal(4, 32)}
+    first = hp.lora(hp.quantize(params, "w"), "w", rank=2, key=KEY)
+    second = hp.quantize(hp.lora(params, "w", rank=2, key=KEY), "*")
+    assert jax.tree.all(jax.tree.map(np.array_equal, first, second))
+    tx = hp.optimizer(optax.adamw(0.1))
+    new = jax.jit(lambda p: step(tx, p, tx.init(p), jax.grad(lambda p: p["w"].sum())(p))[0])(first)
+    equal(new["w"].parts["base"].value, first["w"].parts["base"].value)
+    close(abs(new["w"].parts["b"].value), 0.1, 1e-3)
+
+
+def test_releasing_a_quantized_weight_names_merge():
+    params = hp.lora(hp.quantize({"w": normal(4, 32)}, "w"), "w", rank=2, key=KEY)
+    base = params["w"].parts["base"]
+    with pytest.raises(ValueError, match="at 'w/base': .*hp.merge"):
+        hp.unfreeze(params)
+    with pytest.raises(ValueError, match="hp.merge"):
+        base.frozen = False
+    with pytest.raises(ValueError, match="quantized already"):
+        hp.quantize(params, "w")
+    equal(hp.unfreeze(hp.merge(params, "w/base"))["w"].parts["base"].value, base.value)
+    base.parts["codes"].frozen = False
+    with pytest.raises(ValueError, match="hp.merge"):
+        _ = params["w"].value
+
+
+def test_an_abstract_tree_gets_abstract_codes_and_real_factors():
+    tree = {"w": jax.ShapeDtypeStruct((4, 64), jnp.bfloat16)}
+    w = hp.lora(hp.quantize(tree, "w"), "w", rank=2, key=KEY)["w"]
+    assert w.parts["base"].parts["scales"].raw == jax.ShapeDtypeStruct((4, 2), jnp.bfloat16)
+    assert w.parts["a"].value.any() and (w.shape, w.dtype) == ((4, 64), jnp.bfloat16)

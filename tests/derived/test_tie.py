@@ -1,0 +1,86 @@
+"""A tie has no leaf, and all of its gradient goes to its target."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import F, T, close, equal, step
+
+import hijax_params as hp
+
+TABLE = np.arange(6.0, dtype=np.float32).reshape(3, 2)
+
+
+def tied(**options):
+    return hp.tie(
+        {"embed": hp.Param(TABLE, **options), "head": jnp.zeros((2, 3))}, "head", to="embed", fn=jnp.transpose
+    )
+
+
+def loss(params):
+    values = hp.unwrap(params)
+    return values["embed"].sum() + jnp.sum(values["head"] ** 2)
+
+
+def test_both_uses_train_one_parameter_under_its_rules(run):
+    params, tx = tied(mask=[T, F], hook=hp.hooks.clip(-6, 6)), hp.optimizer(optax.sgd(1.0))
+    new = run(lambda p: step(tx, p, tx.init(p), jax.grad(loss)(p))[0])(params)
+    assert len(jax.tree.leaves(new)) == 1
+    equal(hp.unwrap(new)["head"].T, TABLE - np.minimum(1 + 2 * TABLE, 6) * [1, 0])
+
+
+def test_a_direct_read_names_the_ways_to_resolve_it():
+    assert tied()["head"].shape == (2, 3)
+    for read in (lambda w: w.value, jnp.sum, lambda w: jnp.ones(2) @ w, jax.nn.relu):
+        with pytest.raises(TypeError, match=r"tied to 'embed'.*hp\.unwrap.*hp\.specialize.*hp\.ravel"):
+            read(tied()["head"])
+
+
+def test_it_follows_its_tree_into_another_and_out_of_it():
+    equal(hp.unwrap({"embed": 0.0, "model": tied()})["model"]["head"], TABLE.T)
+    nested = hp.tie({"params": {"a": 1.0, "b": 2.0}}, "params.b", to="params/a")
+    assert hp.unwrap(nested["params"]) == {"a": 1, "b": 1}
+    with pytest.raises(ValueError, match="tied to 'embed', which is not in this tree"):
+        hp.unwrap({"head": tied()["head"]})
+
+
+def test_it_follows_an_adapter_on_its_target_and_can_be_merged():
+    params = hp.map(lambda x: x + 1, hp.lora(hp.quantize(tied(), "*"), "embed", rank=1, key=jax.random.key(0)))
+    equal(hp.unwrap(params)["head"], params["embed"].T)
+    equal(hp.merge(params)["head"].value, params["embed"].T)
+    assert hp.merge(hp.freeze(tied()), "head")["head"].frozen
+
+
+def test_one_param_in_two_places_can_be_tied():
+    shared = hp.Param(1.0)
+    assert jax.grad(lambda p: sum(hp.unwrap(p)))(hp.tie([shared, shared], "1", to="0"))[0].raw == 2
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_a_shared_fit_parameter_is_one_entry(inner, run):
+    nll = inner(
+        lambda p: (p["a"] - 1) ** 2 / 2 + jnp.square(p["b"] - 3) / 2 + 0 * jnp.sin(p["b"]) * jax.nn.relu(p["b"])
+    )
+    params = hp.tie({"a": 2.0, "b": 0.0}, "b", to="a")
+    vector, unravel = hp.ravel(params)
+    assert float(unravel(vector + 1)["b"]) == 3
+    close(run(jax.grad(lambda vector: nll(unravel(vector))))(vector + 1), [2])
+    for tree in (params, unravel(vector)):
+        close(run(lambda tree: hp.covariance(nll, tree))(tree), [[0.5]])
+
+
+@pytest.mark.parametrize(
+    ("path", "to", "message"),
+    [
+        ("a", "nothing", "to='nothing' is not the path"),
+        ("nothing", "a", "path='nothing' is not the path"),
+        ("a", "a", "cycle: 'a' -> 'a'"),
+        ("a", "b", "cycle: 'a' -> 'b' -> 'a'"),
+        ("c", "a", r"at 'c': it has shape \(2, 3\).*fn=jnp.transpose"),
+    ],
+)
+def test_a_bad_tie_is_refused(path, to, message):
+    params = hp.tie({"a": TABLE, "b": TABLE, "c": TABLE.T}, "b", to="a")
+    with pytest.raises(ValueError, match=message):
+        hp.tie(params, path, to=to)

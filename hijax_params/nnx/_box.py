@@ -1,21 +1,40 @@
-"""How the tree functions see NNX: an `nnx.Param` is a box around a parameter, and other variables hold none."""
+"""How the tree functions see NNX: an `nnx.Param` or a variable with rules is a box around a parameter.
+
+Other variables are state. One of the user's own kind becomes a parameter when an NNX filter gives it rules.
+"""
 
 from __future__ import annotations
 
 import jax
 from flax import nnx
-from flax.nnx.variablelib import HijaxVariable
+from flax.nnx import filterlib
+from flax.nnx.variablelib import AbstractVariable, HijaxVariable
 
+from .._trees import paths
 from .._trees.frameworks import BOXES, MODULES, BoxHandler
 from .._trees.sites import is_differentiable
-from ._variable import Param, around, contents, refuse_stateful
+from . import _hijax
+from ._variable import Ruled, around, contents
+
+_STATE = (nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.RngState, nnx.OptState, nnx.metrics.MetricState)
+with jax.core.eval_context():
+    _NO_TRACE = nnx.tracers.current_jax_trace()
+
+
+def _is_filter(where: object) -> bool:
+    """A string or a plain function means what it does for any tree."""
+    if isinstance(where, list | tuple):
+        return bool(where) and all(map(_is_filter, where))
+    if isinstance(where, type):
+        return issubclass(where, nnx.Variable)
+    return where is ... or type(where).__module__ == filterlib.__name__
 
 
 class _VariableBox(BoxHandler):
     def open(self, node: nnx.Variable) -> object:
-        if not isinstance(node, nnx.Param):
+        if not isinstance(node, nnx.Param) and not isinstance(node, Ruled):
             return node
-        refuse_stateful(node.get_metadata())
+        _hijax.check_mode(node.get_metadata())
         leaf = contents(node)
         if is_differentiable(leaf):
             return leaf
@@ -32,9 +51,23 @@ class _VariableBox(BoxHandler):
     def copy(self, node: nnx.Variable) -> object:
         return node.copy()
 
+    def view(self, node: nnx.Variable) -> object:
+        # A copy made in a trace would end with it, and take the new statistics and keys along.
+        return node.copy() if nnx.tracers.current_jax_trace() == _NO_TRACE else node
+
     def is_param(self, node: object) -> bool:
-        return isinstance(node, Param)
+        return isinstance(node, Ruled)
+
+    def candidate(self, node: nnx.Variable) -> object | None:
+        return None if isinstance(node, _STATE) or not is_differentiable(leaf := contents(node)) else leaf
+
+    def select(self, tree: object, where: object) -> set[str] | None:
+        if not _is_filter(where):
+            return None
+        is_selected = filterlib.to_predicate(where)  # type: ignore[arg-type]
+        _, flat = nnx.graphlib.flatten(tree, graph=True)
+        return {paths.join(keys) for keys, node in flat if is_selected(keys, node)}
 
 
-BOXES[nnx.Variable] = BOXES[HijaxVariable] = _VariableBox()
+BOXES[nnx.Variable] = BOXES[HijaxVariable] = BOXES[AbstractVariable] = _VariableBox()
 MODULES[nnx.Pytree] = "Pass the state of nnx.split(model) instead, and give the result to nnx.merge."

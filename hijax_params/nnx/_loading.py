@@ -52,17 +52,17 @@ def with_rules_added(param: Param, other: Param) -> Param:
     """The numbers of `other`, with its options, and with those of `param` where it has none."""
     if rules_of(other) is rules_of(param):
         return other
-    given = _given({name: getattr(other, name) for name in OPTIONS})
-    if "constraint" in given:
-        return param.replace(raw=other.raw, **given)
-    return param.replace(value=other.raw, **given) if given else with_value(param, other.raw)
+    added = given({name: getattr(other, name) for name in OPTIONS})
+    if "constraint" in added:
+        return param.replace(raw=other.raw, **added)
+    return param.replace(value=other.raw, **added) if added else with_value(param, other.raw)
 
 
 def removes_a_rule(old: Rules, new: Rules) -> bool:
-    return old is not new and bool(_given(old.fields()).keys() - _given(new.fields()))
+    return old is not new and bool(given(old.fields()).keys() - given(new.fields()))
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
+def given(options: dict[str, Any]) -> dict[str, Any]:
     """The options that are not at their defaults."""
     defaults = Rules.of().fields()
     return {

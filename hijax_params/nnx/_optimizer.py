@@ -80,7 +80,7 @@ class _Weight:
         """Lay out a part of the optimizer state as the variable's metadata says, as `nnx.Optimizer` does."""
         variable = self.variables[0]
         metadata = {name: value for name, value in variable.get_metadata().items() if name in _SHARDING}
-        if variable.has_metadata("optimizer_sharding"):
+        if "optimizer_sharding" in variable.get_metadata():
             metadata["out_sharding"] = variable.optimizer_sharding
         elif not isinstance(moment, Tracer):  # it was made like the parameter, sharding included
             return moment
@@ -165,9 +165,9 @@ class Optimizer(nnx.Optimizer):
             raise ValueError(f"wrt={wrt!r} selects no variable of the {type(model).__name__}, so nothing would train.")
         self.tx, self.wrt, self.graph = tx, wrt, None
         self._ties = weights.ties()  # `jax.jit` turns a shared variable into copies, which must still train as one
-        self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
+        self.step = nnx.OptState(jnp.zeros((), jnp.uint32), hijax=False)
         # Freezing changes the structure of the state. Inside one variable, every NNX transform can bring that back.
-        self.opt_state = nnx.OptState(weights.sharded(optimizer(tx).init(weights.params())))
+        self.opt_state = nnx.OptState(weights.sharded(optimizer(tx).init(weights.params())), hijax=False)
 
     def update(self, model: object, grads: object, /, **extra: object) -> nnx.State:
         """Take one step in place, and return the updates. `grads` may come from `nnx.grad` or from `jax.grad`.

@@ -14,7 +14,8 @@ from flax import nnx
 from flax.nnx import graphlib
 
 from .. import _param as core
-from ._variable import CARRYING, Param, adopt, contents
+from . import _hijax
+from ._variable import CARRYING, Ruled, adopt, contents
 
 _stock_update = graphlib._graph_update_dynamic
 _stock_update_from_state = nnx.Variable.update_from_state
@@ -22,30 +23,42 @@ _stock_flatten = graphlib.SplitContext.flatten
 
 
 def _has_rules(node: object) -> bool:
-    return isinstance(node, Param) or (isinstance(node, nnx.Param) and isinstance(node.get_raw_value(), core.Param))
+    return isinstance(node, Ruled) or (isinstance(node, nnx.Param) and isinstance(node.get_raw_value(), core.Param))
+
+
+def _meets_rules(node: object, new: object) -> bool:
+    is_empty = isinstance(new, Mapping) and not new
+    return isinstance(node, nnx.Variable) and not is_empty and (_has_rules(node) or isinstance(new, Ruled))
+
+
+def _load(variable: nnx.Variable, new: Any) -> None:
+    ordinary = _hijax.opened(variable)
+    if _has_rules(ordinary):
+        adopt(ordinary, contents(ordinary))._load(new)
+    else:
+        _update_from_state(ordinary, new)
+    _hijax.put_back(variable, ordinary)
 
 
 @functools.wraps(_stock_update)
 def _update(node: object, state: Any) -> None:
     """One level of `nnx.update`, which adds the rules of `state` where a transform's results would replace them."""
     if isinstance(node, nnx.Variable):
-        is_empty = isinstance(state, Mapping) and not state
-        if _has_rules(node) and not is_empty:
-            return adopt(node, contents(node))._load(state)
-        return _stock_update(node, state)
+        (_load if _meets_rules(node, state) else _stock_update)(node, state)
+        return
     kind = graphlib.get_node_impl(node)
     children = kind.node_dict(node) if kind else {}
-    ruled = {key: child for key, child in children.items() if _has_rules(child) and key in state}
+    ruled = {key: child for key, child in children.items() if key in state and _meets_rules(child, state[key])}
     _stock_update(node, {key: new for key, new in state.items() if key not in ruled} if ruled else state)
     for key, child in ruled.items():
-        _update(child, state[key])
+        _load(child, state[key])
 
 
 @functools.wraps(_stock_update_from_state)
 def _update_from_state(self: nnx.Variable, variable_state: nnx.Variable) -> None:
     """A stock variable would copy the rules as metadata and ignore them, so it takes on our class first."""
-    if isinstance(variable_state, Param) and isinstance(self, nnx.Param):
-        return Param.update_from_state(adopt(self, contents(variable_state)), variable_state)
+    if isinstance(variable_state, Ruled):
+        return Ruled.update_from_state(adopt(self, contents(variable_state)), variable_state)
     return _stock_update_from_state(self, variable_state)
 
 

@@ -1,4 +1,4 @@
-"""`Param`: an NNX variable around a core Param, which has all the rules.
+"""`Param`: an NNX variable around a core Param, which has all the rules. `Ruled` is the same for any kind of variable.
 
 What must stay true: the variable's value slot holds a core Param, and its metadata holds that Param's rules, so
 that a GraphDef has them too. Where one plain array says everything else, Flax is shown that array, so that States,
@@ -11,23 +11,20 @@ import contextvars
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import jax
-import numpy as np
 from flax import nnx
 from flax.typing import MISSING, Missing
-from jax.typing import DTypeLike
 
 from .. import _param as core
-from .._jax.arraylike import METHODS, PROPERTIES, method
-from .._jax.patches import accept_as_operand
 from .._jax.tracing import Tracer
+from .._jax.types import T
 from .._param.options import OPTIONS, Value
 from .._rules.rules import Rules
 from .._storage import storage_for
-from . import _loading
+from . import _hijax, _loading
+from ._reading import Readable
 
 Metadata = dict[str, Any]
 CARRYING = contextvars.ContextVar("CARRYING", default=False)  # whether graph-mode jit is taking the values out
@@ -48,77 +45,58 @@ def _is_one_array(rules: Rules) -> bool:
 
 
 def _assignable(name: str) -> Any:
-    def assign(self: Param, value: object) -> None:
+    def assign(self: Ruled, value: object) -> None:
         self._change(lambda param: setattr(param, name, value))
 
     return property(lambda self: getattr(self._core, name), assign, doc=getattr(core.Param, name).__doc__)
 
 
-class Param(nnx.Param):
-    """An `nnx.Param` with the options and the members of `hp.Param`. Other keywords are NNX metadata.
-
-    `nnx.grad` and `jax.grad` both obey it. A gradient is a Param too. Read it with `.raw`:
-
-    >>> from flax import nnx
-    >>> import hijax_params.nnx as hpx
-    >>> layer = nnx.Dict(w=hpx.Param(jnp.ones(2), mask=[True, False]), b=hpx.Param(1.0))
-    >>> layer.b.frozen = True
-    >>> grads = nnx.grad(lambda layer: jnp.sum(3 * layer.w + layer.b))(layer)
-    >>> print(grads["w"].raw, grads["b"].raw)
-    [3. 0.] 0.0
-    """
-
-    # No slots of its own: a stock variable becomes one of these in `adopt`, which needs the same layout.
-    __slots__ = ()
-    __array_priority__ = core.Param.__array_priority__
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        accept_as_operand(cls)
+class Ruled(Readable[T]):
+    """A variable with rules. It adds no slot, because a stock variable becomes one in `adopt`."""
 
     def __init__(self, value: Value, **options_and_metadata: Any) -> None:
-        super().__init__(value, **options_and_metadata)
-        refuse_stateful(self._var_metadata)
+        super().__init__(value, **options_and_metadata)  # type: ignore[arg-type]
+        _hijax.check_mode(self._var_metadata)
         value, options = _SLOT.__get__(self), _pop_options(self._var_metadata)
         self._store(value.replace(**options) if isinstance(value, core.Param) else core.Param(value, **options))
 
     @classmethod
     def _new(cls, value: object, metadata: Metadata) -> Self:
         """Unflatten and `nnx.merge` come through here, so this is where the rule goes in."""
-        refuse_stateful(metadata)
-        if not isinstance(value, core.Param):
+        if not isinstance(value, core.Param | _hijax.Packed):
             rules = metadata.get(_RULES) or Rules.of()
             value = core.from_leaves(rules, (value,)) if _is_one_array(rules) else _loading.from_value(rules, value)
-        return super()._new(value, metadata)  # type: ignore[return-value]
+        _hijax.check_mode(metadata)
+        return super()._new(value, metadata)  # type: ignore[arg-type, return-value]
 
     @classmethod
     def from_metadata(cls, value: object, attributes: Mapping[str, Any]) -> Self:
         variable = cls._new(value, dict(attributes))
         if isinstance(value, Tracer):  # a plain array, which no rule may have met on its way into this trace
             variable._store(variable._core.copy())
-        return variable
+        return _hijax.closed(variable)
 
     @property
     def _core(self) -> core.Param:
-        return _SLOT.__get__(self)
+        stored = _SLOT.__get__(self)
+        return stored.unpack() if type(stored) is _hijax.Packed else stored
 
     def _store(self, param: core.Param) -> None:
         rules = core.rules_of(param)
         if _loading.removes_a_rule(self._var_metadata.get(_RULES, rules), rules):
             object.__setattr__(self, "_var_metadata", _Released(self._var_metadata))
-        _SLOT.__set__(self, param)
+        _SLOT.__set__(self, _hijax.Packed.of(param) if self.hijax else param)
         self._var_metadata[_RULES] = rules
 
     @property
-    def _raw_value(self) -> object:
-        param = self._core
-        return core.like(param) if _is_one_array(core.rules_of(param)) else param
+    def _raw_value(self) -> Any:
+        return _as_flax_sees(_SLOT.__get__(self))
 
     @_raw_value.setter
     def _raw_value(self, value: object) -> None:
         if isinstance(value, core.Param):
             self._store(value)
-        elif isinstance(_held_by(self), core.Param):
+        elif isinstance(_held_by(self), core.Param | _hijax.Packed):
             self._store(_loading.with_value(self._core, value))
         else:  # Flax's constructor, which has yet to shard it
             _SLOT.__set__(self, value)
@@ -133,51 +111,22 @@ class Param(nnx.Param):
         assign(param)
         self._store(param)
 
-    # Reading and assigning
+    # Assigning
 
     @property
-    def value(self) -> jax.Array:
+    def value(self) -> Any:
         """The same as `param[...]`."""
         return self[...]
 
     @value.setter
-    def value(self, value: Value) -> None:
+    def value(self, value: Any) -> None:
         self[...] = value
 
     raw = _assignable("raw")
     frozen = _assignable("frozen")
     mask = _assignable("mask")
 
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self._core.shape
-
-    def __len__(self) -> int:
-        return len(self._core)
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.get_value(), dtype=dtype, copy=copy)
-
-    def __getattr__(self, name: str) -> Any:
-        # Flax would hand `.T`, `.sum` and the like to the stored array, past the hook and the constraint.
-        if name in object.__getattribute__(self, "_var_metadata"):
-            return self._var_metadata[name]
-        if not name.startswith("_"):
-            param = self._core
-            if name in (*OPTIONS, "trainable", "dtype", "ndim", "size", "itemsize", "nbytes", "sharding"):
-                return getattr(param, name)
-            if name in METHODS:
-                return method(name).__get__(self)
-            if name in PROPERTIES or hasattr(core.like(param), name):
-                return getattr(self.get_value(), name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def get_value(self, *, index: object = MISSING) -> jax.Array:
-        if self._var_metadata.get("on_get_value"):
-            return nnx.Variable._new(self._core.value, self._var_metadata).get_value(index=index)
-        return self._core.value if isinstance(index, Missing) or index is ... else self._core[index]
-
-    def set_value(self, value: Value, *, index: object = MISSING) -> None:
+    def set_value(self, value: Value, *, index: object = MISSING) -> None:  # type: ignore[override]
         if self._var_metadata.get("on_set_value"):
             hooked = nnx.Variable._new(value, self._var_metadata)
             hooked.set_value(value)
@@ -192,8 +141,8 @@ class Param(nnx.Param):
 
     # How Flax moves values and metadata about. None of these may drop a rule.
 
-    def get_raw_value(self) -> object:  # type: ignore[misc]
-        return self._core if CARRYING.get() else self._raw_value
+    def get_raw_value(self) -> Any:  # type: ignore[misc]
+        return self._core if CARRYING.get() else _as_flax_sees(self._core)
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
         new = contents(variable_state)
@@ -210,12 +159,13 @@ class Param(nnx.Param):
 
     def _take(self, param: core.Param, like: nnx.Variable) -> None:
         if like is not self:
-            self._var_metadata = like.get_metadata() | {"hijax": False, "ref": False}
+            self._var_metadata = like.get_metadata() | {"hijax": self.hijax, "ref": False}
         self._store(param)
 
     def copy_from(self, other: nnx.Variable) -> None:
-        super().copy_from(other)
-        self._store(contents(other))
+        if type(other) is not type(self):
+            raise ValueError(f"cannot copy from a {type(other).__name__} into a {type(self).__name__}.")
+        self.update_from_state(other)
 
     def set_metadata(self, *args: Any, **kwargs: Any) -> None:
         self._check_can_update()
@@ -240,7 +190,7 @@ class Param(nnx.Param):
             param = _loading.with_rules_added(param, value)
         elif not isinstance(value, Missing):
             param = _loading.with_value(param, value)
-        return self._new(param, self._var_metadata | updates)
+        return _hijax.closed(self._new(param, self._var_metadata | updates))
 
     replace = to_state = copy  # type: ignore[assignment]
 
@@ -248,51 +198,58 @@ class Param(nnx.Param):
         # A class from `ruled_type` has no name to be imported by.
         return _restored, (_STOCK_TYPES.get(type(self), type(self)), self._core, dict(self._var_metadata))
 
-    # Showing
-
     def _shown(self) -> nnx.Variable:
-        """A stock variable to print in this one's place. A nested core Param prints its own options."""
-        param, metadata = self._core, _without_rules(self._var_metadata)
-        if _is_one_array(core.rules_of(param)):
-            metadata |= {
-                name: option for name, option in core.rules_of(param).fields().items() if option and name != "storage"
-            }
-        return _STOCK_TYPES.get(type(self), nnx.Param)._new(self._raw_value, metadata)
-
-    def __nnx_repr__(self) -> Iterator[nnx.reprlib.Object | nnx.reprlib.Attr]:
-        return self._shown().__nnx_repr__()
-
-    def __treescope_repr__(self, path: str | None, subtree_renderer: object) -> object:
-        return self._shown().__treescope_repr__(path, subtree_renderer)
+        value, metadata = _as_flax_sees(self._core), _without_rules(self._var_metadata)
+        if not isinstance(value, core.Param):  # which prints its own options
+            metadata |= _loading.given(core.rules_of(self._core).fields())
+        return _STOCK_TYPES.get(type(self), nnx.Param)._new(value, metadata)
 
 
-accept_as_operand(Param)
-_STOCK_TYPES: dict[type, type[nnx.Variable]] = {Param: nnx.Param}
+class Param(Ruled[T], nnx.Param[T]):  # type: ignore[misc]
+    """An `nnx.Param` with the options and the members of `hp.Param`. Other keywords are NNX metadata.
+
+    It is generic, and can be subclassed, as `nnx.Param` is and can. `nnx.grad` and `jax.grad` both obey it. A gradient
+    is a Param too. Read it with `.raw`:
+
+    >>> from flax import nnx
+    >>> import hijax_params.nnx as hpx
+    >>> layer = nnx.Dict(w=hpx.Param(jnp.ones(2), mask=[True, False]), b=hpx.Param(1.0))
+    >>> layer.b.frozen = True
+    >>> grads = nnx.grad(lambda layer: jnp.sum(3 * layer.w + layer.b))(layer)
+    >>> print(grads["w"].raw, grads["b"].raw)
+    [3. 0.] 0.0
+    """
+
+
+_STOCK_TYPES: dict[type, type[nnx.Variable]] = {Param: nnx.Param, Ruled: nnx.Variable}
 
 
 @functools.cache
-def ruled_type(stock: type[nnx.Variable]) -> type[Param]:
-    """The class that has the rules and is still a `stock`, so that a filter such as `nnx.LoRAParam` finds it."""
-    if issubclass(stock, Param):
+def ruled_type(stock: type[nnx.Variable]) -> type[Ruled]:
+    """The class that has the rules, and that NNX's filters select just where they select a `stock`."""
+    if issubclass(stock, Ruled):
         return stock
-    if stock is nnx.Param:
-        return Param
-    ruled = types.new_class(stock.__name__, (stock, Param), exec_body=lambda body: body.update(__module__=__name__))
+    base: type[Ruled] = Param if issubclass(stock, nnx.Param) else Ruled
+    if stock is _STOCK_TYPES[base]:
+        return base
+    ruled = types.new_class(stock.__name__, (stock, base), exec_body=lambda body: body.update(__module__=__name__))
     _STOCK_TYPES[ruled] = stock
     return ruled
 
 
-def adopt(variable: nnx.Variable, param: core.Param) -> Param:
+def adopt(variable: nnx.Variable, param: core.Param) -> Ruled:
     """Make `variable` one of ours, around `param`. It stays the same object, since others may share it."""
+    _hijax.check_mode(variable._var_metadata)
     object.__setattr__(variable, "__class__", ruled_type(type(variable)))
-    assert isinstance(variable, Param)
+    assert isinstance(variable, Ruled)
     variable._store(param)
     return variable
 
 
 def contents(variable: nnx.Variable) -> Any:
     """The core Param in any variable, or else its plain value."""
-    if isinstance(variable, Param):
+    variable = _hijax.opened(variable)
+    if isinstance(variable, Ruled):
         return variable._core
     value = variable.get_raw_value()
     return value[...] if variable.ref else value
@@ -300,25 +257,23 @@ def contents(variable: nnx.Variable) -> Any:
 
 def around(like: nnx.Variable, leaf: object) -> nnx.Variable:
     """A new variable with the class and the metadata of `like`, which has rules if `leaf` is a core Param."""
-    old = type(like)
+    like = _hijax.opened(like)
+    old, metadata = type(like), like._var_metadata
     if isinstance(leaf, core.Param):
-        return ruled_type(old)._new(leaf, copy.copy(like._var_metadata))
-    return _STOCK_TYPES.get(old, old)._new(leaf, _without_rules(like._var_metadata))
+        return _hijax.closed(ruled_type(old)._new(leaf, copy.copy(metadata)))
+    return _hijax.closed(_STOCK_TYPES.get(old, old)._new(leaf, _without_rules(metadata)))
 
 
-def refuse_stateful(metadata: Metadata) -> None:
-    if metadata["hijax"] or metadata["ref"]:
-        raise TypeError(
-            "a parameter with NNX's own hijax=True or ref=True cannot have rules. Convert the model with "
-            'nnx.with_vars(model, hijax=False, ref=False), and use storage="hijax" or storage="ref" instead.'
-        )
-
-
-def _restored(stock: type[nnx.Variable], param: core.Param, metadata: Metadata) -> Param:
+def _restored(stock: type[nnx.Variable], param: core.Param, metadata: Metadata) -> Ruled:
+    """Pickles name this."""
     return ruled_type(stock)._new(param, metadata)
 
 
-def _held_by(variable: Param) -> object:
+def _as_flax_sees(stored: object) -> object:
+    return core.like(stored) if isinstance(stored, core.Param) and _is_one_array(core.rules_of(stored)) else stored
+
+
+def _held_by(variable: Ruled) -> object:
     try:
         return _SLOT.__get__(variable)
     except AttributeError:

@@ -358,11 +358,10 @@ def test_ref_storage_trains_under_a_trainer():
     close(model.w[...], [0.8, 0.9])
 
 
-@pytest.mark.parametrize("option", ["hijax", "ref"])
-def test_stateful_nnx_variables_are_refused(option):
+def test_variables_that_are_refs_are_refused():
     with pytest.raises(TypeError, match="nnx.with_vars"):
-        hpx.Param(jnp.ones(2), **{option: True})
-    model = Holder(w=nnx.Param(jnp.ones(2), **{option: True}))
+        hpx.Param(jnp.ones(2), ref=True)
+    model = Holder(w=nnx.Param(jnp.ones(2), ref=True))
     with pytest.raises(TypeError, match="at 'w'.*nnx.with_vars"):
         hp.freeze(model)
     assert hp.freeze(nnx.with_vars(model, hijax=False, ref=False)).w.frozen

@@ -12,6 +12,7 @@ from typing import Any
 
 from flax import nnx
 from flax.nnx import graphlib
+from flax.nnx.variablelib import HijaxVariable
 
 from .. import _param as core
 from . import _hijax
@@ -22,42 +23,41 @@ _stock_update_from_state = nnx.Variable.update_from_state
 _stock_flatten = graphlib.SplitContext.flatten
 
 
-def _has_rules(node: object) -> bool:
-    return isinstance(node, Ruled) or (isinstance(node, nnx.Param) and isinstance(node.get_raw_value(), core.Param))
+def _may_have_rules(node: Any) -> bool:
+    """It runs on each attribute of a stock model, so it avoids `isinstance`, which is Python code for a variable."""
+    kind = type(node)
+    if issubclass(kind, nnx.Variable):
+        return issubclass(kind, Ruled) or type(node._raw_value) is core.Param
+    return kind is HijaxVariable
 
 
-def _meets_rules(node: object, new: object) -> bool:
-    is_empty = isinstance(new, Mapping) and not new
-    return isinstance(node, nnx.Variable) and not is_empty and (_has_rules(node) or isinstance(new, Ruled))
-
-
-def _load(variable: nnx.Variable, new: Any) -> None:
+def _load(variable: nnx.Variable, new: object) -> None:
     ordinary = _hijax.opened(variable)
-    if _has_rules(ordinary):
-        adopt(ordinary, contents(ordinary))._load(new)
+    if isinstance(old := contents(ordinary), core.Param) and not (isinstance(new, Mapping) and not new):
+        adopt(ordinary, old)._load(new)
     else:
-        _update_from_state(ordinary, new)
+        _stock_update(ordinary, new)  # type: ignore[arg-type]
     _hijax.put_back(variable, ordinary)
 
 
 @functools.wraps(_stock_update)
 def _update(node: object, state: Any) -> None:
     """One level of `nnx.update`, which adds the rules of `state` where a transform's results would replace them."""
-    if isinstance(node, nnx.Variable):
-        (_load if _meets_rules(node, state) else _stock_update)(node, state)
+    if _may_have_rules(node):
+        _load(node, state)  # type: ignore[arg-type]
         return
     kind = graphlib.get_node_impl(node)
-    children = kind.node_dict(node) if kind else {}
-    ruled = {key: child for key, child in children.items() if key in state and _meets_rules(child, state[key])}
-    _stock_update(node, {key: new for key, new in state.items() if key not in ruled} if ruled else state)
-    for key, child in ruled.items():
-        _load(child, state[key])
+    if kind and (not isinstance(node, nnx.Pytree) or any(map(_may_have_rules, vars(node).values()))):
+        children, state = kind.node_dict(node), dict(state)
+        for key in [key for key in state if _may_have_rules(children.get(key))]:
+            _load(children[key], state.pop(key))  # type: ignore[arg-type]
+    _stock_update(node, state)
 
 
 @functools.wraps(_stock_update_from_state)
 def _update_from_state(self: nnx.Variable, variable_state: nnx.Variable) -> None:
     """A stock variable would copy the rules as metadata and ignore them, so it takes on our class first."""
-    if isinstance(variable_state, Ruled):
+    if issubclass(variable_state.var_type, Ruled):
         return Ruled.update_from_state(adopt(self, contents(variable_state)), variable_state)
     return _stock_update_from_state(self, variable_state)
 

@@ -29,6 +29,7 @@ from ._reading import Readable
 Metadata = dict[str, Any]
 CARRYING = contextvars.ContextVar("CARRYING", default=False)  # whether graph-mode jit is taking the values out
 _RULES = "training_rules"  # the key in the metadata
+_ONE_ARRAY = storage_for(Rules.of())
 _SLOT = vars(nnx.Variable)["_raw_value"]
 
 
@@ -41,7 +42,7 @@ class _Released(Metadata):
 
 
 def _is_one_array(rules: Rules) -> bool:
-    return rules.constraint is None and storage_for(rules) is storage_for(Rules.of())
+    return rules.constraint is None and storage_for(rules) is _ONE_ARRAY
 
 
 def _assignable(name: str) -> Any:

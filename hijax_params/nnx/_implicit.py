@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
 from flax import nnx
 
 from .. import _implicit
+from .._implicit import Arguments, Call, Name, Rule, decorate, named_in
 from .._jax.types import T
+from .._trees.sites import Sites
+from ._variable import contents
 
 M = TypeVar("M")  # a module, or a tree of them
 
@@ -26,20 +29,16 @@ class _OnScratch(Generic[T]):
     def __init__(self, fn: Callable[..., T], module: object) -> None:
         if not callable(fn) or not any(map(_is_module, jax.tree.leaves(module, is_leaf=_is_module))):
             raise TypeError(f"expected a function fn(module, ...) and a module, but got {fn!r} and {module!r}.")
-        self._fn, self._module, self._changes_state = fn, module, False
+        self._fn, self._module, self.changes_state = fn, module, False
 
-    def __call__(self, *args: object) -> T:
+    def __call__(self, /, *args: object, **keywords: object) -> T:
         graphdef, state = nnx.split(self._module, graph=True)
         scratch = nnx.merge(graphdef, jax.tree.map(_copy, state, is_leaf=lambda x: isinstance(x, nnx.Variable)))
         before, structure = jax.tree.flatten(nnx.state(scratch, graph=True))
-        result = self._fn(scratch, *args)
+        result = self._fn(scratch, *args, **keywords)
         after, new_structure = jax.tree.flatten(nnx.state(scratch, graph=True))
-        self._changes_state |= new_structure != structure or not all(map(operator.is_, before, after))
+        self.changes_state |= new_structure != structure or not all(map(operator.is_, before, after))
         return result
-
-    def advance(self, *args: object) -> None:
-        if self._changes_state:
-            self._fn(self._module, *args)
 
 
 def _is_module(node: object) -> bool:
@@ -66,15 +65,22 @@ def fixed_point(fn: Callable[[M, T], object], module: M, z0: T, **options: Any) 
     z = result = _implicit.fixed_point(body, z0, **options)
     for name in ("return_info", "has_aux"):
         z = z[0] if options.get(name) else z
-    body.advance(z)
+    if body.changes_state:
+        fn(module, z)
     return result
 
 
-def custom_gradient(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[..., T]:
-    """As `hp.custom_gradient`, for a `fn(module, *args)` that may change the state of `module`.
+def custom_gradient(
+    fn: Callable[..., object] | None = None,
+    rule: Rule[object] | None = None,
+    *,
+    static_argnums: int | Sequence[int] = (),
+) -> Callable[..., Any]:
+    """As `hp.custom_gradient`, for a method or a `fn(module, *args)` that may change the state of `module`.
 
-    The rule is `rule(apply, params, *args)`, without the module, whose parameters are in `params`. Each call of
-    `apply` sees the same random keys and statistics. The state advances once, by one more call of `fn`.
+    The rule is `rule(apply, params, *args)`, without the module. `apply.paths` are those within the module, where all
+    variables but parameters are state. Each call of `apply` sees the same random keys and statistics. The state
+    advances once, by one more call of `fn`.
 
     >>> from flax import nnx
     >>> import hijax_params.nnx as hpx
@@ -84,12 +90,27 @@ def custom_gradient(fn: Callable[..., T], rule: Callable[..., Any]) -> Callable[
     >>> print(jax.grad(lambda x: drop(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), x).sum())(jnp.ones(3)))
     [1. 1. 1.]
     """
+    return decorate(_call_with_rule, fn, rule, static_argnums, takes_module=True)
 
-    @functools.wraps(fn, updated=())
-    def call(module: object, *args: object, **kwargs: object) -> T:
-        body = _OnScratch(functools.partial(fn, **kwargs), module)
-        output = _implicit.custom_gradient(body, rule)(*args)
-        body.advance(*args)
-        return output
 
-    return call
+def _call_with_rule(fn: Callable[..., object], rule: Rule[T], arguments: Arguments) -> T:
+    module = arguments.static.get(0)
+    body = _OnScratch(fn, module)
+
+    def traced(_: object, /, *args: object, **keywords: object) -> tuple[object, None]:
+        return body(*args, **keywords), None
+
+    call = Call(traced, arguments, functools.partial(_named, module))
+    changes_state = body.changes_state  # the rule's own traces, with other keywords, have no say
+    output = call.output(rule)
+    if changes_state:
+        arguments.call(fn, *arguments.args)
+    return output
+
+
+def _named(module: object) -> Iterator[tuple[Name, object]]:
+    state = nnx.state(module, graph=True)  # which also a module that is no pytree has
+    yield from named_in(state, "param")
+    for site in Sites(state).all:
+        if not site.is_parameter and isinstance(site.node, nnx.Variable):
+            yield from named_in(contents(site.node), "state", site.path)

@@ -9,12 +9,19 @@ import jax
 import numpy as np
 
 from .._jax.arraylike import read
-from .._param import Param, from_leaves, like, map_leaves, refs_of, rules_of
-from .._param.options import OPTIONS
+from .._jax.types import T
+from .._param import Param, from_leaves, from_raw, like, map_leaves, refs_of, rules_of
+from .._param.options import OPTIONS, as_array, raw_for
+from .._rules.hold import refuse_derivative
 from .._rules.rules import Rules
 from .._storage import storage_for
 
 _NUMBERS = (jax.Array, np.ndarray, np.number, int, float, complex, list)
+_CUT_OFF = (
+    "a differentiated value was assigned to a frozen parameter, so what it was computed from would get no gradient. "
+    "To train an update of a frozen weight, use hp.lora or hp.Derived. For a layer that assigns to its own weights, "
+    "such as nnx.WeightNorm, call hp.unwrap(model)(x). To drop the gradient, assign jax.lax.stop_gradient(value)."
+)
 
 
 def writable(param: Param) -> Param:
@@ -30,11 +37,11 @@ def with_value(param: Param, value: object) -> Param:
     old = like(param)
     if isinstance(old, jax.Array | jax.Ref) and (old.shape, old.dtype) == _shape_and_dtype(value):
         param = writable(param)
-        param.value = value
+        param.raw = _raw(value, rules_of(param))
         return param
     if param.dynamic_mask and not isinstance(old, jax.Array | np.ndarray | jax.Ref):
         raise _mask_is_missing()
-    return param.replace(value=value)
+    return param.replace(raw=_raw(value, rules_of(param)))
 
 
 def from_value(rules: Rules, value: object) -> Param:
@@ -44,8 +51,16 @@ def from_value(rules: Rules, value: object) -> Param:
         return from_leaves(rules, (value,) * len(storage.keys))
     if rules.dynamic_mask or rules.storage == "ref":
         raise _mask_is_missing()
-    options: dict[str, Any] = rules.fields() | {"mask": None if rules.mask is None else rules.mask.pattern}
-    return Param(value, **options)
+    return from_raw(_raw(value, rules), rules.options() | {"mask": rules.mask and rules.mask.pattern})
+
+
+def _raw(value: object, rules: Rules) -> jax.Array:
+    return raw_for(as_array(value), rules, is_saved=True)
+
+
+def assigned(param: Param, value: T) -> T:
+    """`value`, on its way into `param` by an assignment, where a frozen one would cut off its derivative."""
+    return refuse_derivative(value, _CUT_OFF) if param.frozen is True else value
 
 
 def with_rules_added(param: Param, other: Param) -> Param:

@@ -18,6 +18,7 @@ from flax import nnx
 from flax.typing import MISSING, Missing
 
 from .. import _param as core
+from .._jax.arraylike import read
 from .._jax.tracing import Tracer
 from .._jax.types import T
 from .._param.options import OPTIONS, Value
@@ -42,12 +43,12 @@ class _Released(Metadata):
 
 
 def _is_one_array(rules: Rules) -> bool:
-    return rules.constraint is None and storage_for(rules) is _ONE_ARRAY
+    return rules.constraint is rules.bounds is None and storage_for(rules) is _ONE_ARRAY
 
 
 def _assignable(name: str) -> Any:
     def assign(self: Ruled, value: object) -> None:
-        self._change(lambda param: setattr(param, name, value))
+        self._change(lambda param: setattr(param, name, _loading.assigned(param, value) if name == "raw" else value))
 
     return property(lambda self: getattr(self._core, name), assign, doc=getattr(core.Param, name).__doc__)
 
@@ -132,6 +133,7 @@ class Ruled(Readable[T]):
             hooked = nnx.Variable._new(value, self._var_metadata)
             hooked.set_value(value)
             value = hooked.get_raw_value()
+        value = _loading.assigned(self._core, read(value))
         if isinstance(index, Missing):
             self._check_can_update()
             self._store(_loading.with_value(self._core, value))

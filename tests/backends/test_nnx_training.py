@@ -364,3 +364,103 @@ def test_loading_ties_what_the_template_ties(tmp_path):
         hp.load(tmp_path / "different", like=tied())
     with pytest.raises(ValueError, match="'a' and 'b' are one parameter"):
         hpx.load_weights(tied(), copies)
+
+
+class Scaled(nnx.Module):
+    """`w * x + b`, scaled by a statistic, whose rule gives `w` alone a gradient: twice the sum over the examples."""
+
+    def __init__(self):
+        self.inner = Holder(w=hpx.Param([1.0, 2.0], mask=[T, F]), b=nnx.Param(jnp.ones(2)))
+        self.scale = nnx.BatchStat(jnp.full(2, 5.0))
+
+    @staticmethod
+    def rule(apply, params, x, is_training):
+        kinds = dict(zip(apply.paths, apply.kinds, strict=True))
+        assert kinds == {"inner/w": "param", "inner/b": "param", "scale": "state"}
+
+        def backward(dy):
+            def one(x, dy):
+                return jax.vjp(lambda params: apply(params, x, is_training, shift=1.0), params)[1](dy)[0]
+
+            each = zip(jax.vmap(one)(x, dy), apply.select("inner/w"), strict=True)
+            return [2 * g.sum(0) if chosen else None for g, chosen in each], None, None
+
+        return apply(params, x, is_training), backward
+
+    @hpx.custom_gradient(rule=rule)
+    def __call__(self, x, is_training, shift=0.0):
+        y = self.scale * (self.inner.w * (x + shift) + self.inner.b)
+        if is_training:
+            self.scale[...] += 1
+        return y
+
+
+@pytest.mark.parametrize("is_training", [T, F])
+def test_a_method_has_a_rule_with_paths_other_shapes_keywords_and_a_flag(is_training):
+    model, x = Scaled(), jnp.array([[1.0, 1.0], [2.0, 2.0]])
+    value, grads = nnx.value_and_grad(lambda model: model(x, is_training).sum())(model)
+    close([value, *grads["inner"]["w"].raw, *grads["inner"]["b"][...]], [5 * (9 + 4), 2 * 5 * (2 + 3), 0, 0, 0])
+    equal(model.scale[...], [5 + is_training] * 2)
+
+
+# Everyday code
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "assign",
+    [lambda w, x: w.__setitem__(..., x), lambda w, x: w.set_value(x), lambda w, x: setattr(w, "raw", x)],
+    ids=["item", "set_value", "raw"],
+)
+def test_an_update_that_is_assigned_to_a_frozen_weight_is_refused_its_gradient(assign, jit):
+    def loss(model):
+        assign(model.layer.kernel, model.layer.kernel[...] + model.a @ model.b)
+        return model.layer(jnp.ones(2)).sum()
+
+    model = Holder(layer=hp.freeze(linear([[1], [2]])), a=nnx.Param(jnp.ones((2, 1))), b=nnx.Param(jnp.ones((1, 1))))
+    with pytest.raises(TypeError, match="hp.lora"):
+        nnx.grad(jit(loss))(model)
+    assert jit(loss)(model) == 5
+
+
+def test_a_frozen_layer_that_normalizes_in_place_is_sent_to_unwrap():
+    model = hp.freeze(nnx.SpectralNorm(linear([[3], [4]]), rngs=nnx.Rngs(0)))
+    with pytest.raises(TypeError, match=r"hp.unwrap\(model\)\(x\)"):
+        nnx.grad(lambda model: model(jnp.ones(2)).sum())(model)
+    grads, dx = nnx.jit(nnx.grad(lambda model, x: hp.unwrap(model)(x).sum(), argnums=(0, 1)))(model, jnp.ones(2))
+    close([grads["layer_instance"]["kernel"].raw[:, 0], dx], [[0, 0], [0.6, 0.8]])
+    close([*model.layer_instance.kernel[:, 0], model.batch_stats["kernel", "sigma"][...]], [3, 4, 5])
+
+
+def test_weights_outside_the_bounds_are_refused():
+    model = Holder(w=hpx.Param(jnp.ones(2), bounds=(0, 1)))
+    graphdef, outside = nnx.graphdef(model), {"w": jnp.array([1.0, 2.0])}
+    for load in (lambda: nnx.update(model, outside), lambda: nnx.merge(graphdef, outside)):
+        with pytest.raises(ValueError, match=r"entry \[1\].*outside its bounds"):
+            load()
+    nnx.update(model, nnx.state(Holder(w=hpx.Param(jnp.zeros(2), frozen=True))))
+    assert model.w.frozen and model.w.bounds == (0, 1)
+    assert nnx.merge(graphdef, {"w": jnp.zeros(2)}).w.bounds == (0, 1)
+
+
+def test_a_value_on_the_edge_of_its_constraint_comes_back():
+    model = Holder(w=hpx.Param(0.5, constraint=hp.constraints.interval(0.0, 1.0)))
+    model.w.raw = 18.0
+    graphdef, state = nnx.split(model)
+    nnx.update(model, nnx.to_pure_dict(state))
+    close([model.w[...], nnx.merge(graphdef, nnx.to_pure_dict(state)).w[...]], [1, 1])
+
+
+@pytest.mark.parametrize("form", [lambda model: model, nnx.state], ids=["model", "state"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_by_hand_with_map_and_raw_gradients(kind, form):
+    model = masked(kind, constraint=hp.constraints.custom(lambda x: 2 * x, lambda y: y / 2))
+    model.b, model.mean = nnx.Param(jnp.ones(())), nnx.BatchStat(jnp.ones(()))
+    grads = nnx.grad(total)(model)
+    plain = hp.unwrap(grads, raw=True)
+    assert type(plain["w"]) is nnx.Param
+    equal(plain["w"][...], [2, 0])
+    for given in (grads, plain):
+        new = hp.map(lambda w, g: w - 0.1 * g + 1, form(model), given)
+        assert jax.tree.structure(new) == jax.tree.structure(form(model))
+        close([*new.w[...], new.b[...], new.mean[...]], [2.6, 2, 1.9, 1])

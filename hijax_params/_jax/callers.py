@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.scipy.sparse.linalg
 import optax
-from jax._src import hijax, pjit
+from jax._src import api, hijax, pjit
 
 from .tracing import JAX_VERSION
 
@@ -83,8 +83,11 @@ class Caller(NamedTuple):
 
     @property
     def only_computes(self) -> bool:
-        """Whether it is `jit`, or a custom derivative. In C++, `jit` leaves no frame of its own."""
-        return not self.utilities if not self.is_jax else _module(self.frame) == _JIT or self.reader() is not None
+        """Whether it is `jit`, or a custom derivative, with no other transform. In C++, `jit` leaves no frame of its own."""
+        modules = set(map(_module, self.chain))
+        return (
+            (_JIT in modules or bool(self.reader())) and api.__name__ not in modules if modules else not self.utilities
+        )
 
     @property
     def is_apply_updates(self) -> bool:

@@ -146,10 +146,9 @@ class Derived(crossing.Readable):
         return None if self.fn is _itself or isinstance(self.fn, Tie) else self.fn
 
     def _flatten(self) -> tuple[Iterable[object], _Aux]:
-        if hasattr(self, "_resolve"):
-            is_read = callers.flattener().only_computes
-        else:
-            is_read = self._reading() is not None and crossing.is_read(self, callers.flattener())
+        if hasattr(self, "_resolve") and callers.flattener().only_computes:
+            return [self.value], (self.fn, ("value",))
+        is_read = self._reading() is not None and crossing.is_read(self, callers.flattener())
         fn, parts = (_itself, {"value": Param(self.value)}) if is_read else (self.fn, self.parts)
         return parts.values(), (fn, tuple(parts))
 
@@ -172,8 +171,9 @@ def resolved(tie: Tie, resolve: Callable[[], jax.Array]) -> Derived:
     return derived
 
 
-def _unflatten(aux: _Aux, parts: Iterable[object]) -> Derived:
-    return with_parts(aux[0], dict(zip(aux[1], parts, strict=True)))
+def _unflatten(aux: _Aux, parts: Iterable[Any]) -> Derived:
+    fn, by_name = aux[0], dict(zip(aux[1], parts, strict=True))
+    return resolved(fn, lambda: by_name["value"]) if isinstance(fn, Tie) and by_name else with_parts(fn, by_name)
 
 
 def _itself(value: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from .._jax.constant import as_constant
 from .._jax.tracing import Tracer
@@ -55,6 +56,8 @@ class Coded(StandIn):
         before = self.pairs[0][1]
         if isinstance(result, jax.ShapeDtypeStruct | jax.core.ShapedArray):
             return result.update(dtype=before.dtype)
+        if isinstance(result, SymbolicZero):
+            return SymbolicZero(self._marks(result.aval))
         if isinstance(result, float):
             return 0.0
         for codes, marks in self.pairs:

@@ -66,6 +66,8 @@ def test_a_shared_fit_parameter_is_one_entry(inner, run):
     vector, unravel = hp.ravel(params)
     assert float(unravel(vector + 1)["b"]) == 3
     close(run(jax.grad(lambda vector: nll(unravel(vector))))(vector + 1), [2])
+    with pytest.raises(TypeError, match="tied to"):  # and not a gradient that lacks the tie's share
+        run(jax.grad(nll))(unravel(vector))
     for tree in (params, unravel(vector)):
         close(run(lambda tree: hp.covariance(nll, tree))(tree), [[0.5]])
 

@@ -163,7 +163,7 @@ def test_summary_stays_short_and_shows_what_is_frozen():
     lines = [line.split() for line in str(summary).splitlines()]
     assert len(lines) == 8 + 4
     assert ["layers/*/q", "(x10)", "[0-9]", "2", "float32", "frozen", "20", "0", "20", "0", "80"] in lines
-    assert lines[-1] == ["total", "2,000", "1,920", "80", "0"]
+    assert lines[-1] == ["total", "2,000", "1,920", "80", "0", "8,000"]
     assert len(summary.table(max_rows=None).splitlines()) == 1000 + 4
     assert "&lt;o&gt; (x240)" in summary._repr_html_()
     unrelated = hp.summary({"x" * i: 1.0 for i in range(1, 100)})

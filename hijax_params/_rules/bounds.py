@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from .._jax.runtime_error import raise_if
 from .._jax.tracing import Tracer
 from .._jax.types import Shape, Shaped
 from .masks import broadcasts
@@ -78,18 +80,24 @@ class Bounds:
                 f"bounds need real numbers, but the value is {value.dtype}. Bound the two parts separately."
             )
         lo, hi = self.ends(value)
-        if isinstance(value, Tracer | jax.ShapeDtypeStruct):
+        if isinstance(value, jax.ShapeDtypeStruct):
             return value
-        with jax.ensure_compile_time_eval(), jax.numpy_rank_promotion("allow"):
+
+        def error(outside: np.ndarray, value: np.ndarray) -> ValueError:
+            index, entry = _first(outside)
+            ends = tuple(float(np.broadcast_to(end, outside.shape)[index]) for end in self.pair)
+            return ValueError(
+                f"the value{entry} is {value[index]!s}, which is outside its bounds {ends}. Start inside them, or on one."
+            )
+
+        known = contextlib.nullcontext() if isinstance(value, Tracer) else jax.ensure_compile_time_eval()
+        with known, jax.numpy_rank_promotion("allow"):
             near_lo, near_hi = self._nearest(value.dtype)
-            if (outside := ~((value >= near_lo) & (value <= near_hi))).any():
-                index, entry = _first(np.asarray(outside))
-                ends = tuple(float(np.broadcast_to(end, value.shape)[index]) for end in self.pair)
-                raise ValueError(
-                    f"the value{entry} is {np.asarray(value)[index]!s}, which is outside its bounds {ends}. "
-                    "Start inside them, or on one."
-                )
-            return jnp.where(value < lo, lo, jnp.where(value > hi, hi, value))
+            outside = ~((value >= near_lo) & (value <= near_hi))
+            # The difference is a rounding error, so it has no derivative.
+            inside = value + jax.lax.stop_gradient(jnp.clip(value, lo, hi) - value)
+            inside = jnp.where((value < lo) | (value > hi), inside, value)
+            return raise_if(outside.any(), error, (outside, value), inside)
 
     def __repr__(self) -> str:
         return f"(arrays of shape {self.shape})" if self.shape else repr(tuple(map(float, self.pair)))

@@ -132,4 +132,5 @@ _refuse_p.def_impl(lambda x, *, message: x)
 _refuse_p.def_abstract_eval(lambda x, *, message: x)
 mlir.register_lowering(_refuse_p, lambda context, x, *, message: [x])
 ad.primitive_jvps[_refuse_p] = _refuse
+ad.primitive_transposes[_refuse_p] = lambda cotangent, x, *, message: _refuse([x], [None], message=message)
 batching.defvectorized(_refuse_p)

@@ -47,7 +47,7 @@ class _Hooked(StandIn):
 
     def restore(self, leaves: Leaves) -> Leaves:
         message = (
-            'a jitted function maps over a Param with storage="hijax" and a hook, and was traced before this '
-            "derivative began, so the hook would run twice. Use hp.map, or put jax.jit around the derivative."
+            'a Param with storage="hijax" and a hook went through jax.tree.map in a custom derivative, or in a jitted '
+            'function that was traced earlier, so its hook would run twice. Use hp.map, or storage="array".'
         )
         return leaves if type_of(leaves[0]) else (refuse_derivative(leaves[0], message),)

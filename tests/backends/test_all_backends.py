@@ -11,6 +11,7 @@ Each backend has a file `NAME_adapter.py` with a function for each of `MODELS`. 
 
 import functools
 import importlib
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -172,3 +173,50 @@ def test_one_line_freezes_the_encoder_for_summary_and_the_optimizer(backend):
         equal(after[path][~trains[path]], value[~trains[path]])
     assert len(jax.tree.leaves(state)) == sum(mask.any() for mask in trains.values())
     assert hp.summary(params).trainable == summary.trainable
+
+
+def scaled(size, direction):
+    return size * direction
+
+
+def with_derived(model, kind):
+    """Each matrix or kernel as a derived parameter, which `scan` and `vmap` slice as they would an array."""
+    weights = [path for path, value in model.values.items() if value.ndim > 1 + is_stacked(path)]
+    params = model.params
+    if kind == "own":
+        sites = Sites(params)
+        chosen = sites.select(weights)
+        return sites.map(
+            lambda site: hp.Derived(scaled, size=hp.freeze(0 * site.leaf + 2), direction=site.leaf), chosen
+        )
+    params = hp.quantize(params, weights) if kind == "quantized and adapted" else params
+    for stacked in {is_stacked(path) for path in weights}:
+        where = [path for path in weights if is_stacked(path) == stacked]
+        params = hp.lora(params, where, rank=2, key=jax.random.key(0), stacked=int(stacked))
+    return hp.map(lambda x: x + 0.1, params)
+
+
+def is_stacked(path):
+    return "stack" in path or "ensemble" in path
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("layers", "quantized and adapted"), ("lifted", "adapted"), ("lifted", "own")]
+)
+def test_derived_parameters_work_in_each_layer(backend, name, kind):
+    model = model_of(backend, name)
+    params = jax.jit(lambda: with_derived(model, kind))()
+    values, pull = jax.vjp(lambda params: by_path(hp.unwrap(params)), params)
+    expected = by_path(pull(model.plain_grad(values))[0])
+    assert sum(np.abs(grad.astype(float)).max() > 1e-4 for grad in expected.values()) >= len(model.values) / 2
+    actual = by_path(jax.jit(jax.grad(model.loss))(params))
+    assert_close(*({path: np.asarray(x, float) for path, x in grads.items()} for grads in (actual, expected)))
+
+
+def test_a_tie_is_resolved(backend):
+    model = model_of(backend, "layers")
+    pairs = itertools.combinations(model.values, 2)
+    path, to = next((a, b) for a, b in pairs if model.values[a].shape == model.values[b].shape)
+    expected = dict(model.plain_grad(model.values | {path: -model.values[to]}))
+    expected[to] = expected[to] - expected.pop(path)
+    assert_close(by_path(jax.jit(jax.grad(model.loss))(hp.tie(model.params, path, to=to, fn=jnp.negative))), expected)

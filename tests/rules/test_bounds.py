@@ -114,3 +114,10 @@ def test_values_and_errors_agree_with_iminuit(top, x64):
         best, minuit.fixed[1] = hp.freeze(best, "line"), True
     free = [not fixed for fixed in minuit.fixed]
     close(np.sqrt(np.diag(hp.covariance(nll, best))), np.array(minuit.hesse().errors)[free], 5e-3)
+
+
+def test_a_traced_value_outside_is_refused_too():
+    bounded = jax.jit(jax.value_and_grad(lambda x: hp.Param(x, bounds=(0, 0.1)).value))
+    assert float(bounded(0.1)[0]) <= 0.1 and bounded(0.1)[1] == bounded(0.0)[1] == 1
+    with pytest.raises(Exception, match="outside its bounds"):
+        jax.block_until_ready(bounded(2.0))

@@ -1,0 +1,211 @@
+"""Everyday tree code, drawn at random, gives the number that plain arrays give, or one of our errors.
+
+A recipe is written twice: for a tree of Params, and for the oracle, which is one plain array with the rules spelled
+out in `jnp.where` and `stop_gradient`. What docs/limits.md lists as silent is not drawn.
+"""
+
+import dataclasses
+import functools
+import os
+
+import equinox as eqx
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from helpers import KINDS, F, T, close, make
+from hypothesis import strategies as st
+from jax.extend.core import jaxpr_as_fun
+
+import hijax_params as hp
+
+tm, stop = jax.tree.map, jax.lax.stop_gradient
+WEIGHTS = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]], np.float32)
+MASKS = {"mixed": [[T, F, T], [F, F, T]], "rows": [[F], [T]], "free": T, "held": F}
+OUR_ERRORS = ("static mask was made for", "hook would run twice")
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    storage: str
+    mask: str
+    frozen: bool
+    hook: bool
+    shape: str  # "plain", "constrained" or "bounded"
+
+    def tree(self, raw):
+        param = make(np.ones((2, 3), np.float32), self.storage, mask=MASKS[self.mask], frozen=self.frozen)
+        options = {"constrained": {"constraint": hp.constraints.positive()}, "bounded": {"bounds": (-99, 99)}}
+        return {"w": param.replace(raw=raw, hook=HOOK if self.hook else None, **options.get(self.shape, {}))}
+
+    @property
+    def trainable(self):
+        return np.broadcast_to(MASKS[self.mask], (2, 3)) & (not self.frozen)
+
+    def hold(self, raw):
+        return jnp.where(self.trainable, raw, stop(raw))
+
+    def hooked(self, x):
+        return _halved(x) if self.hook else x
+
+    def value(self, raw):
+        return self.hooked(jax.nn.softplus(self.hold(raw)) if self.shape == "constrained" else self.hold(raw))
+
+
+HOOK = hp.hooks.scale(0.5)
+
+
+@jax.custom_vjp
+def _halved(x):
+    return x
+
+
+_halved.defvjp(lambda x: (_halved(x), None), lambda _, g: (g / 2,))
+
+
+def loss(w):
+    return jnp.sum(jnp.sin(w) * WEIGHTS)
+
+
+def gradient(tree):
+    return jax.grad(lambda tree: loss(tree["w"]))(tree)
+
+
+def plain_gradient(kind, raw):
+    return jax.grad(lambda raw: loss(kind.value(raw)))(raw)
+
+
+def mapped(f):
+    return lambda tree: tm(f, tree), lambda kind, raw: f(raw)
+
+
+def on_trainable(kind, new, raw):
+    return jnp.where(kind.trainable, new, raw)
+
+
+def wrapped_step(tree):
+    tx = hp.optimizer(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.25)))
+    return optax.apply_updates(tree, tx.update(gradient(tree), tx.init(tree), tree)[0])
+
+
+@jax.custom_jvp
+def shrunk(tree):
+    """As a solver is: a function from tree to tree with a rule of its own."""
+    return tm(lambda x: 0.75 * x, tree)
+
+
+shrunk.defjvp(lambda primals, tangents: (shrunk(*primals), tm(lambda t: 0.75 * t, *tangents)))
+
+STEPS = {
+    "shift": mapped(lambda x: x + 1e-3),
+    "scale": mapped(lambda x: -0.5 * x),
+    "clip": mapped(lambda x: jnp.clip(x, -1.1, 1.1)),
+    "tanh": mapped(jnp.tanh),
+    "cast": mapped(lambda x: x.astype(jnp.float16).astype(jnp.float32)),
+    "zeros": mapped(lambda x: jnp.zeros_like(x) + 0.25),
+    "noise": (lambda tree: hp.map(lambda x: x + WEIGHTS, tree), lambda k, raw: on_trainable(k, raw + WEIGHTS, raw)),
+    "normalise": (
+        lambda tree: hp.map(lambda x: x / jnp.sqrt(1 + jnp.sum(x**2)), tree),
+        lambda k, raw: on_trainable(k, raw / jnp.sqrt(1 + jnp.sum(raw**2)), raw),
+    ),
+    "average": (
+        lambda tree: optax.incremental_update(tm(jnp.cos, tree), tree, 0.25),
+        lambda k, raw: 0.25 * jnp.cos(raw) + 0.75 * raw,
+    ),
+    "stack and pick": (
+        lambda tree: tm(lambda x: x[1], tm(lambda a, b: jnp.stack([a, b]), tree, tm(jnp.sin, tree))),
+        lambda k, raw: jnp.sin(raw),
+    ),
+    "step by hand": (
+        lambda tree: tm(lambda w, g: w - 0.25 * g, tree, gradient(tree)),
+        lambda k, raw: raw - 0.25 * plain_gradient(k, raw),
+    ),
+    "step by hp.map": (
+        lambda tree: hp.map(lambda w, g: 0.5 * w - g, tree, hp.unwrap(gradient(tree), raw=True)),
+        lambda k, raw: on_trainable(k, 0.5 * raw - plain_gradient(k, raw), raw),
+    ),
+    "optimizer": (wrapped_step, lambda k, raw: on_trainable(k, raw - 0.25 * (plain_gradient(k, raw) + 0.5 * raw), raw)),
+    "equinox": (lambda tree: eqx.combine(*eqx.partition(tree, eqx.is_array)), lambda k, raw: raw),
+    "tree_at": (lambda tree: eqx.tree_at(lambda pair: pair[1], [tree, 1.0], 2.0)[0], lambda k, raw: raw),
+    "custom_jvp": (shrunk, lambda k, raw: 0.75 * raw),
+    "cg": (
+        jax.jit(lambda tree: jax.scipy.sparse.linalg.cg(lambda v: tm(lambda x: 4 * x, v), tree)[0]),
+        lambda k, raw: raw / 4,
+    ),
+}
+
+
+def leafwise(kind, raw):
+    """A hijax leaf that is taken out carries its hook, if it is the value."""
+    return kind.hooked(raw) if kind.storage == "hijax" and kind.shape != "constrained" else raw
+
+
+READOUTS = {
+    "value": (lambda tree: loss(tree["w"]), lambda k, raw: loss(k.value(raw))),
+    "unwrap": (lambda tree: loss(hp.unwrap(tree)["w"]), lambda k, raw: loss(k.value(raw))),
+    "custom_jvp": (lambda tree: loss(jax.nn.relu(tree["w"])), lambda k, raw: loss(jax.nn.relu(k.value(raw)))),
+    "raw": (lambda tree: loss(hp.unwrap(tree, raw=True)["w"]), lambda k, raw: loss(raw)),
+    "penalty by map": (lambda tree: tm(lambda x: jnp.sum(x**2), tree)["w"].raw, lambda k, raw: jnp.sum(raw**2)),
+    "penalty by leaves": (
+        lambda tree: sum(jnp.sum(x**2) for x in jax.tree.leaves(tree)),
+        lambda k, raw: jnp.sum(leafwise(k, raw) ** 2),
+    ),
+    "l1": (lambda tree: optax.tree.norm(tree, ord=1), lambda k, raw: jnp.sum(jnp.abs(raw))),
+}
+
+
+def staged(f):
+    """What `jit` does to Python code, without the time that compiling takes."""
+
+    def run(x):
+        jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(x)
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(x))
+
+    return run
+
+
+ORDERS = {
+    "grad": jax.value_and_grad,
+    "grad of staged": lambda f: jax.value_and_grad(staged(f)),
+    "staged grad": lambda f: staged(jax.value_and_grad(f)),
+}
+
+kinds = st.builds(
+    Kind,
+    st.sampled_from(list(KINDS)),
+    st.sampled_from(list(MASKS)),
+    st.sampled_from([F, F, F, T]),
+    st.booleans(),
+    st.sampled_from(["plain", "constrained", "bounded"]),
+)
+numbers = st.lists(st.integers(-7, 7), min_size=6, max_size=6).map(lambda xs: np.float32(xs).reshape(2, 3) / 4 + 0.1)
+
+
+@hypothesis.settings(max_examples=20_000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 60)
+@hypothesis.given(
+    kinds,
+    st.lists(st.sampled_from(list(STEPS)), max_size=3),
+    st.sampled_from(list(READOUTS)),
+    st.sampled_from(list(ORDERS)),
+    numbers,
+)
+def test_a_recipe_gives_the_oracles_number_or_an_error_of_ours(kind, steps, readout, order, start):
+    def ours(raw):
+        return READOUTS[readout][0](functools.reduce(lambda tree, name: STEPS[name][0](tree), steps, kind.tree(raw)))
+
+    def oracle(raw):
+        end = functools.reduce(lambda raw, name: kind.hold(STEPS[name][1](kind, raw)), steps, kind.hold(raw))
+        return READOUTS[readout][1](kind, end)
+
+    try:
+        value, grad = ORDERS[order](ours)(jnp.asarray(start))
+    except (TypeError, ValueError) as error:
+        if not any(words in str(error) for words in OUR_ERRORS):
+            raise
+        hypothesis.event("one of our errors")
+        return
+    expected, expected_grad = jax.value_and_grad(oracle)(jnp.asarray(start))
+    close(value, expected, 1e-2)
+    close(grad, expected_grad, 1e-2)
+    assert not grad[~kind.trainable].any()

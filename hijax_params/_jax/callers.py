@@ -9,6 +9,7 @@ flag or a static mask never asks.
 | `jax.tree.map` | dynamic masks | its function must move a mask, and must not compute with it |
 | `jax.tree.map` | hijax storage, with a hook | the result has the hook, which must not run twice |
 | `optax.apply_updates` | dynamic masks | it only adds, which saves finding that out |
+| `optax.apply_updates` | bounds, and the updates of `hp.optimizer` | a sum misses a bound, flushes a subnormal |
 | `jax.grad` or a Jacobian | ref storage | JAX refuses a Ref in words that do not mention `Trainer` |
 | `stop_gradient`, collectives | ref storage | they map over leaves, and would skip or refuse a Ref |
 | `jit` | a tie from `unravel` | `jnp.sin` and its like must get the value |
@@ -111,6 +112,11 @@ def flattener() -> Caller:
             "install an earlier jax. Flags and static masks work as they are."
         )
     return _flattener()
+
+
+def is_apply_updates() -> bool:
+    """The one question that never raises, because a wrong "no" only costs a rounding."""
+    return _flattener().is_apply_updates
 
 
 def _module(frame: FrameType) -> str:

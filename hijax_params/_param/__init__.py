@@ -5,7 +5,19 @@ Pickles name `from_raw` and `Param` in this module.
 
 from . import export  # noqa: F401  (it registers Param with `jax.export`)
 from .derived import Derived, Tie
-from .operations import Edits, by_value, like, map_leaves, pattern_of, refs_of, rules_of, trained, with_trained
+from .operations import (
+    Edits,
+    by_value,
+    ends_of,
+    like,
+    map_leaves,
+    mark_as_update,
+    pattern_of,
+    refs_of,
+    rules_of,
+    trained,
+    with_trained,
+)
 from .param import Param, from_leaves, from_raw
 
 __all__ = [
@@ -14,10 +26,12 @@ __all__ = [
     "Param",
     "Tie",
     "by_value",
+    "ends_of",
     "from_leaves",
     "from_raw",
     "like",
     "map_leaves",
+    "mark_as_update",
     "pattern_of",
     "refs_of",
     "rules_of",

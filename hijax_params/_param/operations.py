@@ -13,6 +13,7 @@ from .._jax.tracing import is_ref
 from .._jax.types import Booleans
 from .._rules.rules import Rules
 from .._storage import Leaves
+from . import adding
 from .options import Options
 from .param import Param, from_leaves
 
@@ -57,6 +58,18 @@ def trained(param: Param) -> jax.Array:
 def with_trained(param: Param, array: object, other: Callable[[Any], object] = lambda leaf: leaf) -> Param:
     """`param` with `array` in the place of `trained(param)`, and with `other` applied to its remaining leaves."""
     return from_leaves(param._rules, (array, *map(other, param._leaves[1:])))
+
+
+def ends_of(leaf: object) -> adding.Ends | None:
+    """The bounds of a Param as `(lo, hi)` for `trained(param)`, or None."""
+    return adding.ends_of(leaf._leaves, leaf._rules) if isinstance(leaf, Param) else None
+
+
+def mark_as_update(param: Param, trainable: Booleans) -> None:
+    """Have `optax.apply_updates` add `param` only where `trained(param)` is `trainable`, and keep every other bit."""
+    param._moves = trainable
+    if param._rules.is_plain:
+        del param._flat
 
 
 class Edits:

@@ -27,7 +27,7 @@ from .._rules.masks import MaskLike, as_booleans, broadcasts
 from .._rules.rules import NOTHING, Rules, as_flag
 from .._storage import Leaves, StandIn, Storage, storage_for
 from ..constraints import Constraint
-from . import crossing, releasing
+from . import adding, crossing, releasing
 from .options import (
     OPTIONS,
     Options,
@@ -63,8 +63,9 @@ class Param(crossing.Readable):
     """
 
     # `_unguarded` and `_trace` are set by the constructor and by assignments only: unflatten must stay cheap.
-    __slots__ = ("__weakref__", "_flat", "_stored", "_trace", "_unguarded")
+    __slots__ = ("__weakref__", "_flat", "_moves", "_stored", "_trace", "_unguarded")
     _stored: tuple[Leaves, Rules]
+    _moves: Booleans  # set on the updates of `hp.optimizer` only: the entries that they may change
     _flat: tuple[Leaves, Rules | StandIn]  # the same, so that flattening calls no Python. Unset, it calls `_flatten`
 
     def __init__(
@@ -353,7 +354,11 @@ class Param(crossing.Readable):
             if crossing.is_read(self, caller) or (self._is_in_place and caller.needs_arrays):
                 storage = "array" if self._is_in_place else self.storage
                 return self.replace(self.value, hook=None, constraint=None, storage=storage)._flat
-        return self._storage.flatten(leaves, rules)
+        flat, aux = self._storage.flatten(leaves, rules)
+        moves = getattr(self, "_moves", None)
+        if (moves is not None or rules.bounds) and callers.is_apply_updates():
+            return adding.addends(flat, leaves, rules, moves), aux
+        return flat, aux
 
 
 def from_raw(raw: Value, options: Mapping[str, Any]) -> Param:

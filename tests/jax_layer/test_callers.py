@@ -32,6 +32,7 @@ def test_what_needs_the_stack_names_the_jax_version(options, changed_jax):
 @pytest.mark.parametrize("kind", ["array", "compact"])
 def test_a_flag_and_a_static_mask_never_read_the_stack(kind, monkeypatch, run):
     monkeypatch.delattr(callers, "sys")
+    monkeypatch.setattr(callers, "is_apply_updates", lambda: False)  # the updates ask this, and do without an answer
     params = [make([1.0, 2.0], kind, mask=[T, F]), make([1.0, 2.0], kind, frozen=True)]
     tx = hp.optimizer(optax.sgd(1.0))
 

@@ -35,7 +35,7 @@ def defer_products_to(kind: type) -> None:
         return functools.wraps(stock)(lambda x, other: NotImplemented if isinstance(other, kind) else stock(x, other))
 
     for owner in (CONCRETE_ARRAY, jax.core.Tracer):
-        owner.__matmul__ = deferring(owner.__matmul__)  # type: ignore[attr-defined]
+        owner.__matmul__ = deferring(owner.__matmul__)  # type: ignore[attr-defined, operator]
 
 
 # A dozen functions, such as `lax.split` and `lax.linalg.cholesky`, first call this helper, which has no registry.

@@ -188,12 +188,9 @@ class Param(crossing.Readable):
         raw = jnp.asarray(self._storage.unpack(self._source, self._rules))
         part = self._conform(value, None)
         if self.constraint or self._rules.bounds:  # their ends may differ by entry, so they need the whole shape
-            inside = self.constraint.forward(jnp.zeros_like(raw)) if self.constraint else jnp.clip(raw, *self._ends())
+            inside = self.constraint.forward(jnp.zeros_like(raw)) if self.constraint else raw
             part = raw_for(inside.at[index].set(part), self._rules)[index]
         self.raw = raw.at[index].set(part)
-
-    def _ends(self) -> list[np.ndarray]:
-        return [np.broadcast_to(end, self.shape) for end in self._rules.bounds.ends(self)] if self._rules.bounds else []
 
     def _conform(self, value: Value, shape: Shape | None) -> jax.Array:
         """An assigned value, in this Param's dtype and broadcast to `shape`."""
@@ -253,7 +250,7 @@ class Param(crossing.Readable):
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
         """`(lo, hi)`, which broadcast against the value, or None."""
-        return self._rules.bounds and self._rules.bounds.pair
+        return None if self._rules.bounds is None else self._rules.bounds.pair
 
     @property
     def storage(self) -> StorageName:

@@ -35,7 +35,7 @@ class Bounds:
             raise TypeError("the bounds are traced, but they must be known when JAX traces the function. Use NumPy.")
         try:
             lo, hi = bounds
-            if np.iscomplexobj(lo) or np.iscomplexobj(hi) or isinstance(bounds, str):
+            if any(np.asarray(end).dtype.kind == "c" for end in (lo, hi)) or isinstance(bounds, str):
                 raise TypeError
             pair = (-np.inf if lo is None else lo, np.inf if hi is None else hi)
             ends = np.stack(np.broadcast_arrays(*(np.asarray(end, np.float64) for end in pair)))

@@ -57,7 +57,7 @@ class Coded(StandIn):
         if isinstance(result, jax.ShapeDtypeStruct | jax.core.ShapedArray):
             return result.update(dtype=before.dtype)
         if isinstance(result, SymbolicZero):
-            return SymbolicZero(self._marks(result.aval))
+            return SymbolicZero(result.aval.update(dtype=before.dtype))
         if isinstance(result, float):
             return 0.0
         for codes, marks in self.pairs:

@@ -39,6 +39,8 @@ def tie(tree: T, path: str, *, to: str, fn: Callable[[jax.Array], jax.Array] | N
         return Derived(Tie(site.path, target.path, fn, new.shape, new.dtype.name))
 
     if source.identity == target.identity and source is not target:
+        if source.owner or not source.is_parameter:
+            raise ValueError(f"{path!r} and {to!r} are one Derived. Put a plain array at the first, and tie that.")
         result = _untangled(sites, source, tied(source))
     else:
         result = sites.map(tied, [source])
@@ -64,10 +66,6 @@ def _one(sites: Sites[T], path: str, name: str) -> Site:
 
 def _untangled(sites: Sites[T], source: Site, new: Derived) -> T:
     """One object stands at both ends of the tie, and only one of its places is to change."""
-    if source not in sites.all:
-        raise ValueError(
-            f"{source.path!r} and {new.fn.to!r} are one Derived. Put a plain array at the first, and tie that."
-        )  # type: ignore[attr-defined]
     copies = sites.treedef.flatten_up_to(sites.map(lambda site: site.leaf, ()))
     return sites.unflatten(
         source.close(new) if site is source else node for site, node in zip(sites.all, copies, strict=True)

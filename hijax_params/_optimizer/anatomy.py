@@ -49,6 +49,11 @@ def is_entrywise(leaf: jax.Array, shape: Shape) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.shape[max(leaf.ndim - len(shape), 0) :] == shape
 
 
+def searches_a_line(state: optax.OptState) -> bool:
+    kinds = (optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState, optax.ScaleByLBFGSState)
+    return any(isinstance(node, kinds) for node in jax.tree.leaves(state, lambda node: isinstance(node, kinds)))
+
+
 def remembers_start(init: optax.TransformInitFn, params: optax.Params) -> bool:
     """Whether the initial state depends on the values of the params, as that of schedule-free optimizers does."""
     jaxpr = jax.make_jaxpr(lambda params: init(params))(params).jaxpr

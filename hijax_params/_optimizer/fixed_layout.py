@@ -22,8 +22,11 @@ from .wrapper import Optimizer, as_transformation, optimizer
 
 
 def snapshot(param: Param, raw: jax.Array | None = None) -> Param:
-    """`param` with array storage, and with its flag and its mask together as a dynamic mask."""
-    return Param(param.raw if raw is None else raw, mask=param.trainable, dynamic_mask=True)
+    """`param` with array storage and its bounds, and with its flag and its mask together as a dynamic mask."""
+    raw = param.raw if raw is None else raw
+    snapshot = Param(raw, mask=param.trainable, dynamic_mask=True)
+    # New numbers are not checked against the bounds: a value that was assigned outside them is for the step to mend.
+    return snapshot if param.bounds is None else snapshot.replace(raw=raw, bounds=param.bounds)
 
 
 class FixedLayout:
@@ -36,6 +39,9 @@ class FixedLayout:
 
     def init(self, params: optax.Params) -> OptimizerState:
         return self._tx.init(params)
+
+    def adapt(self, state: OptimizerState, params: optax.Params) -> OptimizerState:
+        return self._tx.adapt(state, params)
 
     def update(
         self,

@@ -7,7 +7,7 @@ leaves and for all that is not a parameter.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,11 @@ import numpy as np
 import optax
 
 from .._jax.types import Booleans
-from .._param import Param, like, pattern_of, refs_of, rules_of, trained, with_trained
+from .._param import Param, ends_of, like, mark_as_update, pattern_of, refs_of, rules_of, trained, with_trained
+from .._param.adding import projected
 from .._rules.hold import select
 from .._rules.masks import broadcasts
-from .._rules.rules import Rules
+from .._rules.rules import NOTHING, Rules
 from .._storage import storage_for
 from .._storage.compact import folded, unfolded
 from .._trees import paths as _paths
@@ -59,6 +60,7 @@ class View:
                 self.arrays[i] = None if array is None else self._seen(i, array)
             elif site.is_parameter:
                 self.arrays[i] = site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw
+        self._moving = self.trainable  # in this step
 
     def rules(self, i: int) -> Rules:
         return rules_of(self.sites.all[i].leaf)
@@ -69,13 +71,26 @@ class View:
     def _stored(self, i: int, seen: jax.Array) -> jax.Array:
         return seen if i in self._as_stored else folded(seen, self.rules(i))
 
-    def _tree(self, arrays: Sequence[jax.Array | None]) -> optax.Params:
-        pairs = zip(arrays, self.trainable, strict=True)
+    def _tree(self, arrays: Sequence[jax.Array | None], masks: Sequence[Booleans | None]) -> optax.Params:
+        pairs = zip(arrays, masks, strict=True)
         return self.treedef.unflatten([ABSENT if x is None else select(mask, x) for x, mask in pairs])
 
     def params(self) -> optax.Params:
-        fast = self._tree(self.arrays)
+        fast = self._tree(self.arrays, self.trainable)
         return fast if self._slow is None else optax.LookaheadParams(fast, self._slow.params())
+
+    def hold_blocked(self, grads: optax.Updates) -> None:
+        """Hold, for this step, each entry that is on a bound and whose gradient pushes it outwards.
+
+        A line search expects the slope that the gradient promises, and such an entry would not deliver its part.
+        """
+        moving = list(self.trainable)
+        for i, grad in enumerate(self.treedef.flatten_up_to(self.grads(grads))):
+            leaf = self.sites.all[i].leaf
+            if self.arrays[i] is not None and (ends := ends_of(leaf)) is not None:
+                on_lo, on_hi = self._seen(i, trained(leaf) <= ends[0]), self._seen(i, trained(leaf) >= ends[1])
+                moving[i] = select(moving[i], ~(on_lo & (grad > 0) | on_hi & (grad < 0)), False)
+        self._moving = moving
 
     def nodes_of(self, grads: optax.Updates) -> list[Any]:
         try:
@@ -97,15 +112,15 @@ class View:
                 arrays.append(None if array is None else jnp.zeros_like(array))
             elif isinstance(grad, Param) and like(grad) is None:
                 raise ValueError(
-                    f"the gradient of the trainable Param at {self.sites.all[i].path!r} is None. Equinox's filters do "
-                    'that to storage="hijax": use another storage, or freeze the Param if it is not to train.'
+                    f"the gradient of the trainable Param at {self.sites.all[i].path!r} is None, as a filter "
+                    "leaves it. Differentiate with respect to it, or freeze it if it is not to train."
                 )
             elif isinstance(grad, Param) and _same_layout(rules_of(grad), self.rules(i)):
                 arrays.append(self._seen(i, trained(grad)))
             else:
                 dense = grad.raw if isinstance(grad, Param) else jnp.asarray(grad)
                 arrays.append(self._seen(i, storage_for(self.rules(i)).to_trained(dense, self.rules(i))))
-        return self._tree(arrays)
+        return self._tree(arrays, self._moving)
 
     def is_like_params(self, tree: object) -> bool:
         return jax.tree.structure(tree, is_leaf=is_site) == self.treedef
@@ -121,12 +136,26 @@ class View:
                 nodes.append(None)
             elif not site.is_parameter:
                 nodes.append(jax.tree.map(_no_change, site.node))
+            elif isinstance(site.leaf, Param):
+                nodes.append(site.close(self._param_update(i, site.leaf, update)))
             else:
-                update = None if is_absent(update) else self._update(i, update)
-                nodes.append(_refilled(site, update, _no_change))
+                nodes.append(site.close(None if is_absent(update) else self._fitting(i, update)))
         return self.treedef.unflatten(nodes)
 
-    def _update(self, i: int, update: jax.Array) -> jax.Array:
+    def _param_update(self, i: int, param: Param, update: jax.Array) -> Param:
+        if is_absent(update):
+            array, trainable = _no_change(trained(param)), NOTHING
+        else:
+            array = self._stored(i, select(self._moving[i], self._fitting(i, update), _NO_CHANGE))
+            if (ends := ends_of(param)) is not None:
+                array = select(self.trainable[i], projected(trained(param), array, ends), _NO_CHANGE)
+            trainable = ~NOTHING if storage_for(self.rules(i)).packs_trainable else self.trainable[i]
+        result = with_trained(param, array, _no_change)
+        if trainable is not None:
+            mark_as_update(result, trainable)
+        return result
+
+    def _fitting(self, i: int, update: jax.Array) -> jax.Array:
         # Adding an update of another shape would broadcast the parameter. Checked only here, as DP-SGD takes stacks.
         shape = self.arrays[i].shape
         if not broadcasts(np.shape(update), shape):
@@ -134,19 +163,22 @@ class View:
                 f"the update for {self.sites.all[i].path!r} has shape {np.shape(update)}, but the parameter has "
                 f"{shape}. If the gradients are per example, average them first."
             )
-        update = update if np.shape(update) == shape else jnp.broadcast_to(update, shape)
-        return self._stored(i, select(self.trainable[i], update, _NO_CHANGE))
+        return update if np.shape(update) == shape else jnp.broadcast_to(update, shape)
 
     def whole(self, inner: optax.Params) -> optax.Params:
-        """The params, with the trainable entries taken from a view: what a line search evaluates the loss on."""
+        """The params, with the trainable entries taken from a view and kept in bounds: what a line search tries."""
         nodes: list[object] = []
-        parts = zip(self.sites.all, self.treedef.flatten_up_to(inner), self.arrays, self.trainable, strict=True)
-        for i, (site, new, old, trainable) in enumerate(parts):
+        parts = zip(self.sites.all, self.treedef.flatten_up_to(inner), self.arrays, self._moving, strict=True)
+        for i, (site, new, old, moving) in enumerate(parts):
             if old is None:
                 nodes.append(site.node)
-            else:
-                new = new if trainable is None else jnp.where(trainable, new, old)
-                nodes.append(_refilled(site, self._stored(i, new), lambda x: x))
+                continue
+            if (ends := ends_of(site.leaf)) is not None:
+                # Not `clip`, whose slope on a bound is one half.
+                new, (lo, hi) = self._stored(i, new), (end.astype(new.dtype) for end in ends)
+                new = self._seen(i, jnp.where(new < lo, lo, jnp.where(new > hi, hi, new)))
+            new = self._stored(i, new if moving is None else jnp.where(moving, new, old))
+            nodes.append(site.close(with_trained(site.leaf, new) if isinstance(site.leaf, Param) else new))
         return self.treedef.unflatten(nodes)
 
 
@@ -169,13 +201,6 @@ def _names(paths: list[str]) -> list[str]:
         so_far[path] += 1
         names.append(path if total[path] == 1 else f"{path}#{so_far[path]}")
     return names
-
-
-def _refilled(site: Site, array: jax.Array | None, other: Callable[[object], object]) -> object:
-    """The site's node with `array` as the leaf that trains, and `other` applied to the remaining leaves."""
-    if not isinstance(site.leaf, Param):
-        return site.close(array)
-    return site.close(with_trained(site.leaf, other(trained(site.leaf)) if array is None else array, other))
 
 
 def _same_layout(a: Rules, b: Rules) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from .._jax.types import T
-from . import state
+from . import anatomy, state
 from .clocks import Clocks, StepCounts, as_row
 from .groups import selecting_in
 from .state import OptimizerState
@@ -81,6 +81,8 @@ def optimizer(
                 "Call tx.update(grads, state, params)."
             )
         view = state.view_for(_checked(old), params)
+        if anatomy.searches_a_line(old.inner):
+            view.hold_blocked(grads)
         with selecting_in(view.sites):
             current = state.with_dynamic_masks(inner, state.adapted(inner, clocks, old, view), view)
             updates, new = _step(inner, clocks, view, view.grads(grads), current, _viewed(extra, view))

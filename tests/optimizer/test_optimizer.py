@@ -253,7 +253,7 @@ def test_misuse_names_the_fix():
     with pytest.raises(ValueError, match=r"update for 'w' has shape \(3, 2\)"):
         tx.update({"w": jnp.ones((3, 2))}, tx.init(params), params)
     with pytest.raises(ValueError, match="Param at 'w' is None"):
-        tx.update(eqx.filter_grad(lambda p: p["w"].sum())(hp.wrap(params, storage="hijax")), tx.init(params), params)
+        tx.update(jax.tree.map(lambda _: None, params), tx.init(params), params)
     with pytest.raises(ValueError, match="is_leaf=hp.is_param"):
         hp.optimizer(optax.adamw(0.1, mask=jax.tree.map(lambda x: x.ndim > 1, params))).init(params)
     with pytest.raises(TypeError, match="at 'w'.*Trainer"):

@@ -49,9 +49,11 @@ class Trainer:
         self._tx = fixed_layout.FixedLayout(tx, "Trainer", step_counts)
         self.params = params
         self._sites = Sites(params)
-        self._own = self._sites.distinct()
-        _check(self._sites)
-        if isinstance(params, optax.LookaheadParams) and len(self._own) < 2 * len(Sites(params.fast).distinct()):
+        self._left_out = list(filter(_is_left_out, self._sites.parameters))
+        chosen = [site for site in self._sites.parameters if not _is_left_out(site)]
+        self._own = self._sites.distinct(chosen)
+        _check(chosen)
+        if isinstance(params, optax.LookaheadParams) and _share_refs(*map(Sites, params)):
             raise ValueError(
                 "the fast and the slow params are the same Refs. "
                 "Use optax.LookaheadParams(params, copy.deepcopy(params))."
@@ -138,6 +140,8 @@ class Trainer:
                 "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
                 'Params by closure. Note that hp.wrap(tree, storage="ref") returns new ones.'
             )
+        if released := [site for site in self._left_out if not _is_left_out(site)]:
+            _check(released)
         for site in self._own:
             refs = refs_of(site.leaf)
             if flags.is_superseded(refs, captured):
@@ -167,11 +171,21 @@ def _by_value(node: object) -> object:
     return by_value(node) if isinstance(node, Param) else node
 
 
-def _check(sites: Sites) -> None:
-    if not sites.parameters:
+def _is_left_out(site: Site) -> bool:
+    """The parts of a quantized weight, and a frozen part that is in no Ref, such as an adapter's base, get no state."""
+    is_frozen_array = isinstance(site.leaf, Param) and not refs_of(site.leaf) and site.leaf.frozen
+    return site.must_stay_frozen or (site.owner is not None and is_frozen_array)
+
+
+def _share_refs(a: Sites, b: Sites) -> bool:
+    return not {site.identity for site in a.parameters if not _is_left_out(site)}.isdisjoint(x.identity for x in b.all)
+
+
+def _check(sites: list[Site]) -> None:
+    if not sites:
         raise ValueError("Trainer got no parameters. Pass a Param or a pytree of them, such as a list or a dict.")
     first: dict[int, Site] = {}
-    for site in sites.parameters:
+    for site in sites:
         if not (isinstance(site.leaf, Param) and refs_of(site.leaf)):
             raise TypeError(
                 f"Trainer updates in place, but the parameter at {site.path!r} is not backed by a Ref. "

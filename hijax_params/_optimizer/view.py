@@ -59,16 +59,19 @@ class View:
                     array, self.trainable[i] = _trained(site.leaf)
                 self.arrays[i] = None if array is None else self._seen(i, array)
             elif site.is_parameter:
-                self.arrays[i] = site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw
+                self.arrays[i] = self._seen(i, site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw)
         self._moving = self.trainable  # in this step
 
     def rules(self, i: int) -> Rules:
         return rules_of(self.sites.all[i].leaf)
 
     def _seen(self, i: int, stored: jax.Array) -> jax.Array:
+        stored = stored.astype(jnp.float32) if _is_small_float(stored) else stored
         return stored if i in self._as_stored else unfolded(stored, self.rules(i))
 
     def _stored(self, i: int, seen: jax.Array) -> jax.Array:
+        leaf = self.sites.all[i].leaf
+        seen = seen.astype(leaf.dtype) if _is_small_float(leaf) else seen
         return seen if i in self._as_stored else folded(seen, self.rules(i))
 
     def _tree(self, arrays: Sequence[jax.Array | None], masks: Sequence[Booleans | None]) -> optax.Params:
@@ -139,7 +142,7 @@ class View:
             elif isinstance(site.leaf, Param):
                 nodes.append(site.close(self._param_update(i, site.leaf, update)))
             else:
-                nodes.append(site.close(None if is_absent(update) else self._fitting(i, update)))
+                nodes.append(site.close(None if is_absent(update) else self._stored(i, self._fitting(i, update))))
         return self.treedef.unflatten(nodes)
 
     def _param_update(self, i: int, param: Param, update: jax.Array) -> Param:
@@ -183,6 +186,12 @@ class View:
 
 
 _NO_CHANGE = -0.0  # adding it keeps every number, and adding 0.0 would flip the sign of -0.0
+
+
+def _is_small_float(leaf: object) -> bool:
+    """8 bits or fewer. JAX promotes those with no other type, so the transformation gets them as float32."""
+    dtype = getattr(leaf, "dtype", None)
+    return dtype is not None and dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
 
 
 def _no_change(leaf: object) -> jax.Array | int | None:

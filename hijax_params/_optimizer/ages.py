@@ -93,15 +93,16 @@ class Ages:
         return [select(choices[0].shape, [index, *choices])[0] for choices in zip(*results, strict=True)]
 
     def _branch(self, body: equations.Body, is_taken: jax.Array, operands: Sequence[Value]) -> list[Value]:
-        results: list[Value] = []
+        known: list[Value] = []  # of the results, without their tracers
 
         def run() -> list[jax.Array]:
-            results.extend(self._run(body.jaxpr, body.constants, operands))
+            results = self._run(body.jaxpr, body.constants, operands)
+            known.extend(result._replace(array=is_taken) for result in results)
             return [result.array for result in results]
 
         traced = jax.make_jaxpr(run)()
         arrays = jax.lax.cond(is_taken, jaxpr_as_fun(traced), lambda: list(map(ad.zeros_like_aval, traced.out_avals)))
-        return [result._replace(array=array) for result, array in zip(results, arrays, strict=True)]
+        return [result._replace(array=array) for result, array in zip(known, arrays, strict=True)]
 
     def _apply(
         self,

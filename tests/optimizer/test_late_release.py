@@ -100,6 +100,13 @@ def test_the_same_holds_outside_jit():
     assert_same(with_optimizer(optax.chain(ADAM, CLIP), lambda f: f), apart(ADAM, CLIP))
 
 
+def test_a_branch_leaks_no_tracer():
+    tx, params = hp.optimizer(optax.apply_if_finite(ADAM, 3)), {"a": jnp.zeros(2), "b": jnp.zeros(2)}
+    state = tx.adapt(tx.init(hp.freeze(params, "b")), params)
+    with jax.checking_leaks():
+        close(jax.jit(lambda params, state: step(tx, params, state))(params, state)[0]["b"], -RATE, 1e-4)
+
+
 def test_a_flattened_group_has_its_own_ages():
     groups = hp.labels({"b": "apart"}, default="joined")
     tx = optax.chain(optax.multi_transform({"joined": optax.flatten(ADAM), "apart": ADAM}, groups), CLIP)

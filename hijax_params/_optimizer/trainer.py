@@ -11,7 +11,7 @@ import optax
 
 from .._jax.closure import Closure, split_aux
 from .._jax.sharding import beside
-from .._param import Param, by_value, map_leaves, refs_of
+from .._param import Param, by_value, map_leaves, refs_of, trained
 from .._storage import flags
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
@@ -115,7 +115,7 @@ class Trainer:
             )
             return result[0], (result[1], writes)
 
-        (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)([site.leaf.raw for site in self._own])
+        (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)([trained(site.leaf) for site in self._own])
 
         # The loss may have assigned to a value or a flag. The step starts from there.
         snapshot = self._snapshot({id(closure.captured[position]): x for position, x in writes.items()})
@@ -128,7 +128,7 @@ class Trainer:
             updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
         closure.commit(writes)
         for site, new in zip(self._own, Sites(optax.apply_updates(params, updates)).parameters, strict=True):
-            site.leaf.raw = new.leaf.raw
+            site.leaf.raw = trained(new.leaf)
         self._write(state)
         treedef, others = aux_static
         aux = treedef.unflatten(other if array is None else array for array, other in zip(aux, others, strict=True))
@@ -159,7 +159,7 @@ class Trainer:
     def _snapshot(self, assigned: dict[int, jax.Array]) -> list[Param]:
         """The params as they will be once the Refs in `assigned`, by id, have their new contents."""
         now = (map_leaves(lambda x: assigned.get(id(x), x), site.leaf) for site in self._own)
-        return list(map(fixed_layout.snapshot, now))
+        return [fixed_layout.snapshot(param, trained(param)) for param in now]
 
     def _tree(self, leaves: Sequence[object]) -> optax.Params:
         """The user's structure, with None at each further place of a shared Param."""

@@ -37,14 +37,13 @@ def measure():
 
 
 def first_guess():
-    positive, inside = hp.constraints.positive(), hp.constraints.interval(2, 8)
     return {
         "peak": {
             "height": hp.Param(2.0),
-            "center": hp.Param(5.0, constraint=inside),
-            "width": hp.Param(1.0, constraint=positive),
+            "center": hp.Param(5.0, bounds=(2, 8)),
+            "width": hp.Param(1.0, bounds=(0.1, None)),
         },
-        "background": {"level": hp.Param(10.0), "decay": hp.Param(5.0, constraint=positive)},
+        "background": {"level": hp.Param(10.0), "decay": hp.Param(5.0, bounds=(0.1, None))},
     }
 
 

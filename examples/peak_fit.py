@@ -57,7 +57,7 @@ def objective(vector, params, y):
 def fit(params, y):
     """Return the best parameters and their negative log-likelihood."""
     start, unravel = hp.ravel(params)
-    result = scipy.optimize.minimize(objective, start, args=(params, y), jac=True, method="BFGS", tol=1e-5)
+    result = scipy.optimize.minimize(objective, start, args=(params, y), jac=True, bounds=unravel.bounds, tol=1e-12)
     if not result.success:
         raise RuntimeError(f"the fit failed: {result.message}")
     return unravel(result.x), result.fun

@@ -49,7 +49,7 @@ jax.export.register_pytree_node_serialization(
 
 def _derived_to_bytes(aux: tuple[formula.Function, tuple[str, ...]]) -> bytes:
     spec = formula.encode(aux[0])
-    if "own" in spec or any(isinstance(field, dict) for field in spec["fields"].values()):
+    if "own" in spec or any(isinstance(field, dict) and "own" in field for field in spec["fields"].values()):
         raise TypeError(f"{aux[0]!r} has your own function, which cannot be serialized. Export hp.merge(tree).")
     return json.dumps([spec, aux[1]]).encode()
 

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
+
 Function = Callable[..., Any]
 
 _BY_NAME: dict[str, type[Formula]] = {}
@@ -24,6 +26,8 @@ class Formula:
 
 def encode(function: Function) -> dict[str, Any]:
     """`function` as JSON. A user's own is `{"own": name}`, also where it is a field of a built-in one."""
+    if function is jnp.transpose:  # the usual function of a tie
+        return {"name": "transpose", "fields": {}}
     if not isinstance(function, Formula):
         return {"own": getattr(function, "__name__", type(function).__name__)}
     fields = {name: encode(x) if callable(x) else x for name, x in vars(function).items()}
@@ -39,6 +43,8 @@ def decode(spec: dict[str, Any], like: Function | None = None) -> Function:
                 "Pass like= with a tree that has this function here"
             )
         return like
+    if spec["name"] == "transpose":
+        return jnp.transpose
     if spec["name"] not in _BY_NAME:
         raise ValueError(f"{spec['name']!r} is not a built-in derived parameter. Those are {', '.join(_BY_NAME)}.")
     fields = {

@@ -10,10 +10,11 @@ from flax import nnx
 from flax.nnx import filterlib
 from flax.nnx.variablelib import AbstractVariable, HijaxVariable
 
+from .._param import Derived
 from .._trees import paths
 from .._trees.frameworks import BOXES, MODULES, BoxHandler
 from .._trees.sites import is_differentiable
-from . import _hijax
+from . import _hijax, _ties
 from ._variable import Ruled, around, contents
 
 _STATE = (nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.RngState, nnx.OptState, nnx.metrics.MetricState)
@@ -36,7 +37,7 @@ class _VariableBox(BoxHandler):
             return node
         _hijax.check_mode(node.get_metadata())
         leaf = contents(node)
-        if is_differentiable(leaf):
+        if is_differentiable(leaf) or isinstance(leaf, Derived):
             return leaf
         if any(map(is_differentiable, jax.tree.leaves(leaf))):
             raise TypeError(
@@ -46,6 +47,8 @@ class _VariableBox(BoxHandler):
         return node
 
     def close(self, node: nnx.Variable, leaf: object) -> object:
+        if isinstance(leaf, dict):  # the parts of a Derived, from `unwrap(raw=True)`
+            return {name: self.close(node, part) for name, part in leaf.items()}
         return around(node, leaf)
 
     def copy(self, node: nnx.Variable) -> object:
@@ -56,7 +59,10 @@ class _VariableBox(BoxHandler):
         return node.copy() if nnx.tracers.current_jax_trace() == _NO_TRACE else node
 
     def is_param(self, node: object) -> bool:
-        return isinstance(node, Ruled)
+        return isinstance(node, Ruled) and not isinstance(contents(node), Derived)
+
+    def link(self, tree: object) -> None:
+        _ties.link(tree)
 
     def candidate(self, node: nnx.Variable) -> object | None:
         return None if isinstance(node, _STATE) or not is_differentiable(leaf := contents(node)) else leaf

@@ -30,13 +30,13 @@ class Packed:
     treedef: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, param: core.Param) -> Packed:
-        if core.refs_of(param):
-            raise TypeError('a variable with hijax=True cannot hold Refs. Use another storage than "ref".')
+    def of(cls, param: core.Param | core.Derived) -> Packed:
         leaves, treedef = jax.tree.flatten(param)
+        if any(map(core.refs_of, leaves)):
+            raise TypeError('a variable with hijax=True cannot hold Refs. Use another storage than "ref".')
         return cls(list(map(hitype.unbox, leaves)), treedef)
 
-    def unpack(self) -> core.Param:
+    def unpack(self) -> core.Param | core.Derived:
         return self.treedef.unflatten(self.leaves)
 
 

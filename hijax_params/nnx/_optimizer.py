@@ -17,8 +17,9 @@ from flax.nnx.filterlib import Filter
 from .._jax.tracing import Tracer
 from .._jax.types import T
 from .._optimizer import OptimizerState, anatomy, optimizer
-from .._param import Param, map_leaves
+from .._param import Derived, Param, map_leaves
 from .._trees import paths as _paths
+from ._loading import Inner, for_params
 from ._variable import contents
 
 Ties = tuple[tuple[str, ...], ...]  # for each shared variable, all its paths
@@ -27,7 +28,7 @@ _SHARDING = ("out_sharding", "sharding_rules", "mesh", "eager_sharding")  # the 
 
 
 def _is_whole(node: object) -> bool:
-    return isinstance(node, nnx.Variable | Param)
+    return isinstance(node, nnx.Variable | Param | Derived)
 
 
 def _by_path(tree: object) -> dict[str, Any]:
@@ -46,10 +47,10 @@ class _Weight:
     paths: tuple[str, ...]
     variables: list[nnx.Variable]  # several only where a JAX transform has made copies of a shared one
 
-    def param(self) -> Param | jax.Array:
+    def param(self) -> Inner | jax.Array:
         first, *copies = map(contents, self.variables)
         # Flax answers `stock_param.frozen = True` with the advice to call `set_metadata`.
-        if not isinstance(first, Param) and self.variables[0].get_metadata("frozen", False) is True:
+        if not isinstance(first, Inner) and self.variables[0].get_metadata("frozen", False) is True:
             raise TypeError(
                 f"the stock variable at {self.paths[0]!r} has frozen=True in its metadata, where it has no effect. "
                 f"Use model = hp.freeze(model, {self.paths[0]!r}), or leave it out with wrt=."
@@ -60,21 +61,21 @@ class _Weight:
                 "rules. Set the rules on all of them, or make a new Optimizer if they are meant to be separate."
             )
         # A new object, as two variables may hold the same core Param without being tied.
-        return map_leaves(lambda leaf: leaf, first) if isinstance(first, Param) else first
+        return for_params(lambda x: map_leaves(lambda leaf: leaf, x) if isinstance(x, Param) else x, first)
 
     def gradient(self, grads: Mapping[str, object]) -> object:
         """`nnx.grad` gives a shared variable one gradient, and `jax.grad` gives it a part at each path."""
         found = _distinct([grads[path] for path in self.paths if path in grads])
         parts = [contents(node) if isinstance(node, nnx.Variable) else node for node in found]
         if len(parts) > 1:
-            dense = [part.raw if isinstance(part, Param) else part for part in parts]
+            dense = for_params(lambda part: part.raw if isinstance(part, Param) else part, parts)
             return functools.reduce(functools.partial(jax.tree.map, operator.add), dense)
         if not parts and getattr(contents(self.variables[0]), "frozen", False) is not True:
             raise ValueError(
                 f"the gradients have nothing at {self.paths[0]!r}. Differentiate with respect to all that the "
                 "Optimizer's wrt= selects. Only frozen parameters may be left out."
             )
-        return parts[0] if parts else None
+        return parts[0] if parts else for_params(lambda _: None, contents(self.variables[0]))
 
     def sharded(self, moment: jax.Array) -> jax.Array:
         """Lay out a part of the optimizer state as the variable's metadata says, as `nnx.Optimizer` does."""
@@ -88,15 +89,18 @@ class _Weight:
             return moment
         return nnx.OptState(moment, hijax=False, ref=False, **metadata).get_value()
 
-    def add(self, update: Param | jax.Array) -> None:
+    def add(self, update: Inner | jax.Array) -> None:
         for variable in self.variables:
             old = contents(variable)
-            if isinstance(old, Param) and old.frozen:
+            if isinstance(old, Inner) and old.frozen:
                 continue
+            new = for_params(
+                lambda x, dx: x if getattr(x, "frozen", False) else optax.apply_updates(x, dx), old, update
+            )
             if variable.ref:
-                variable[...] = optax.apply_updates(old, update)
+                variable[...] = new
             else:
-                variable.set_raw_value(optax.apply_updates(old, update))
+                variable.set_raw_value(new)
 
 
 class _Weights:
@@ -135,8 +139,11 @@ class _Weights:
         return self._treedef.unflatten([weight.gradient(by_path) for weight in self.by_path.values()])
 
     def sharded(self, state: OptimizerState) -> OptimizerState:
-        weights, (leaves, treedef) = list(self.by_path.values()), jax.tree.flatten(state.inner)
-        owned = zip(leaves, anatomy.owners(state.inner, self._treedef), strict=True)
+        # The weight of each array that `tx` sees, of which a Derived has several.
+        seen = [for_params(lambda _, weight=weight: weight, weight.param()) for weight in self.by_path.values()]
+        weights, structure = jax.tree.flatten(self._treedef.unflatten(seen))
+        leaves, treedef = jax.tree.flatten(state.inner)
+        owned = zip(leaves, anatomy.owners(state.inner, structure), strict=True)
         return state._replace(inner=treedef.unflatten([x if i is None else weights[i].sharded(x) for x, i in owned]))
 
     def add(self, updates: object) -> None:

@@ -27,13 +27,13 @@ def _may_have_rules(node: Any) -> bool:
     """It runs on each attribute of a stock model, so it avoids `isinstance`, which is Python code for a variable."""
     kind = type(node)
     if issubclass(kind, nnx.Variable):
-        return issubclass(kind, Ruled) or type(node._raw_value) is core.Param
+        return issubclass(kind, Ruled) or type(node._raw_value) in (core.Param, core.Derived)
     return kind is HijaxVariable
 
 
 def _load(variable: nnx.Variable, new: object) -> None:
     ordinary = _hijax.opened(variable)
-    if isinstance(old := contents(ordinary), core.Param) and not (isinstance(new, Mapping) and not new):
+    if isinstance(old := contents(ordinary), core.Param | core.Derived) and not (isinstance(new, Mapping) and not new):
         adopt(ordinary, old)._load(new)
     else:
         _stock_update(ordinary, new)  # type: ignore[arg-type]

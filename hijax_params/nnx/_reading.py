@@ -13,15 +13,38 @@ from flax.typing import MISSING, Missing
 from jax.typing import DTypeLike
 
 from .. import _param as core
-from .._jax.arraylike import METHODS, PROPERTIES, method
-from .._jax.patches import accept_as_operand
+from .._jax.arraylike import METHODS, PROPERTIES, method, read
+from .._jax.patches import accept_as_operand, defer_products_to
 from .._jax.types import T
 from .._param.options import OPTIONS
+from . import _ties
 
-_MEMBERS = {*OPTIONS, "raw", "trainable", "shape", "dtype", "ndim", "size", "itemsize", "nbytes", "sharding"}
+_MEMBERS = {
+    *OPTIONS,
+    "raw",
+    "trainable",
+    "fn",
+    "parts",
+    "shape",
+    "dtype",
+    "ndim",
+    "size",
+    "itemsize",
+    "nbytes",
+    "sharding",
+}
 
 
-class Readable(nnx.Variable[T]):
+class _Deferred:
+    """JAX asks for this class at each `@`. A variable's own `isinstance` is Python code, and is true of tracers."""
+
+    __slots__ = ()
+
+
+defer_products_to(_Deferred)
+
+
+class Readable(nnx.Variable[T], _Deferred):
     """Subclasses give `_core` and `_shown`."""
 
     __array_priority__ = core.Param.__array_priority__
@@ -31,17 +54,24 @@ class Readable(nnx.Variable[T]):
         accept_as_operand(cls)
 
     @property
-    def _core(self) -> core.Param:
+    def _core(self) -> core.Param | core.Derived:
         raise NotImplementedError
 
     def _shown(self) -> nnx.Variable:
         """A stock variable to print in this one's place."""
         raise NotImplementedError
 
-    def get_value(self, *, index: object = MISSING) -> jax.Array:  # type: ignore[override]
+    def get_value(self, *, index: object = MISSING) -> Any:
+        """With no index a Derived stays one, so that its products are cheap and a pure dict has its parts."""
+        inner = _ties.readable(self._core, self)
         if self._var_metadata.get("on_get_value"):
-            return nnx.Variable._new(self._core.value, self._var_metadata).get_value(index=index)
-        return self._core.value if isinstance(index, Missing) or index is ... else self._core[index]
+            return nnx.Variable._new(inner.value, self._var_metadata).get_value(index=index)
+        if isinstance(index, Missing):
+            return inner if isinstance(inner, core.Derived) else inner.value
+        return inner.value if index is ... else inner[index]
+
+    def __jax_array__(self) -> jax.Array:
+        return read(self.get_value())
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -61,8 +91,8 @@ class Readable(nnx.Variable[T]):
             return getattr(self._core, name)
         if name in METHODS:
             return method(name).__get__(self)
-        if name in PROPERTIES or (not name.startswith("_") and hasattr(core.like(self._core), name)):
-            return getattr(self.get_value(), name)
+        if name in PROPERTIES or (not name.startswith("_") and hasattr(jax.Array, name)):
+            return getattr(read(self), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __nnx_repr__(self) -> Iterator[reprlib.Object | reprlib.Attr]:

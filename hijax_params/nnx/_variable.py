@@ -1,8 +1,8 @@
 """`Param`: an NNX variable around a core Param, which has all the rules. `Ruled` is the same for any kind of variable.
 
-What must stay true: the variable's value slot holds a core Param, and its metadata holds that Param's rules, so
-that a GraphDef has them too. Where one plain array says everything else, Flax is shown that array, so that States,
-checkpoints and optimizers look as they do for a stock model.
+What must stay true: the variable's value slot holds a core Param or a Derived, and its metadata holds the Param's
+rules, so that a GraphDef has them too. Where one plain array says everything else, Flax is shown that array, so that
+States, checkpoints and optimizers look as they do for a stock model.
 """
 
 from __future__ import annotations
@@ -12,25 +12,27 @@ import copy
 import functools
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from flax import nnx
 from flax.typing import MISSING, Missing
 
 from .. import _param as core
-from .._jax.arraylike import read
 from .._jax.tracing import Tracer
 from .._jax.types import T
 from .._param.options import OPTIONS, Value
 from .._rules.rules import Rules
 from .._storage import storage_for
 from . import _hijax, _loading
+from ._loading import Inner
 from ._reading import Readable
 
+R = TypeVar("R", bound="Ruled")
 Metadata = dict[str, Any]
 CARRYING = contextvars.ContextVar("CARRYING", default=False)  # whether graph-mode jit is taking the values out
 _RULES = "training_rules"  # the key in the metadata
 _ONE_ARRAY = storage_for(Rules.of())
+_DERIVED = "derived"  # stands there for a Derived, whose parts have the rules
 _SLOT = vars(nnx.Variable)["_raw_value"]
 
 
@@ -48,7 +50,8 @@ def _is_one_array(rules: Rules) -> bool:
 
 def _assignable(name: str) -> Any:
     def assign(self: Ruled, value: object) -> None:
-        self._change(lambda param: setattr(param, name, _loading.assigned(param, value) if name == "raw" else value))
+        value = _loading.assigned(self._core, value) if name == "raw" else value
+        self._change(lambda param: setattr(param, name, value), takes_derived=name == "frozen")
 
     return property(lambda self: getattr(self._core, name), assign, doc=getattr(core.Param, name).__doc__)
 
@@ -60,13 +63,17 @@ class Ruled(Readable[T]):
         super().__init__(value, **options_and_metadata)  # type: ignore[arg-type]
         _hijax.check_mode(self._var_metadata)
         value, options = _SLOT.__get__(self), _pop_options(self._var_metadata)
-        self._store(value.replace(**options) if isinstance(value, core.Param) else core.Param(value, **options))
+        _SLOT.__delete__(self)
+        is_ours = isinstance(value, Inner)
+        self._store(_loading.with_options(value, None, options) if is_ours else core.Param(value, **options))
 
     @classmethod
     def _new(cls, value: object, metadata: Metadata) -> Self:
         """Unflatten and `nnx.merge` come through here, so this is where the rule goes in."""
-        if not isinstance(value, core.Param | _hijax.Packed):
+        if not isinstance(value, (core.Param, core.Derived, _hijax.Packed)):
             rules = metadata.get(_RULES) or Rules.of()
+            if rules == _DERIVED:
+                raise _loading.parts_are_missing()
             value = core.from_leaves(rules, (value,)) if _is_one_array(rules) else _loading.from_value(rules, value)
         _hijax.check_mode(metadata)
         return super()._new(value, metadata)  # type: ignore[arg-type, return-value]
@@ -74,21 +81,21 @@ class Ruled(Readable[T]):
     @classmethod
     def from_metadata(cls, value: object, attributes: Mapping[str, Any]) -> Self:
         variable = cls._new(value, dict(attributes))
-        if isinstance(value, Tracer):  # a plain array, which no rule may have met on its way into this trace
-            variable._store(variable._core.copy())
+        # No rule may have met a plain array on its way into this trace, and a Derived must become our own.
+        if isinstance(value, Tracer | core.Derived):
+            variable._store(copy.copy(variable._core))
         return _hijax.closed(variable)
 
     @property
-    def _core(self) -> core.Param:
+    def _core(self) -> Inner:
         stored = _SLOT.__get__(self)
         return stored.unpack() if type(stored) is _hijax.Packed else stored
 
-    def _store(self, param: core.Param) -> None:
-        rules = core.rules_of(param)
-        if _loading.removes_a_rule(self._var_metadata.get(_RULES, rules), rules):
+    def _store(self, param: Inner) -> None:
+        if _loading.removes_a_rule(_held_by(self), param):
             object.__setattr__(self, "_var_metadata", _Released(self._var_metadata))
         _SLOT.__set__(self, _hijax.Packed.of(param) if self.hijax else param)
-        self._var_metadata[_RULES] = rules
+        self._var_metadata[_RULES] = _DERIVED if type(param) is core.Derived else core.rules_of(param)
 
     @property
     def _raw_value(self) -> Any:
@@ -96,9 +103,9 @@ class Ruled(Readable[T]):
 
     @_raw_value.setter
     def _raw_value(self, value: object) -> None:
-        if isinstance(value, core.Param):
+        if isinstance(value, Inner):
             self._store(value)
-        elif isinstance(_held_by(self), core.Param | _hijax.Packed):
+        elif isinstance(_held_by(self), Inner | _hijax.Packed):
             self._store(_loading.with_value(self._core, value))
         else:  # Flax's constructor, which has yet to shard it
             _SLOT.__set__(self, value)
@@ -107,9 +114,11 @@ class Ruled(Readable[T]):
         if not core.refs_of(self._core):
             super()._check_can_update()
 
-    def _change(self, assign: Callable[[core.Param], None]) -> None:
+    def _change(self, assign: Callable[[Any], None], *, takes_derived: bool = False) -> None:
         self._check_can_update()
         param = _loading.writable(self._core)
+        if isinstance(param, core.Derived) and not takes_derived:
+            raise _loading.parts_are_missing()
         assign(param)
         self._store(param)
 
@@ -133,10 +142,10 @@ class Ruled(Readable[T]):
             hooked = nnx.Variable._new(value, self._var_metadata)
             hooked.set_value(value)
             value = hooked.get_raw_value()
-        value = _loading.assigned(self._core, read(value))
+        value = _loading.assigned(self._core, value)
         if isinstance(index, Missing):
             self._check_can_update()
-            self._store(_loading.with_value(self._core, value))
+            self._store(_loading.own(_loading.with_value(self._core, value)))
         elif index is ...:
             self._change(lambda param: setattr(param, "value", value))
         else:
@@ -149,21 +158,21 @@ class Ruled(Readable[T]):
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
         new = contents(variable_state)
-        self._take(new if isinstance(new, core.Param) else _loading.with_value(self._core, new), variable_state)
+        self._take(new if isinstance(new, Inner) else _loading.with_value(self._core, new), variable_state)
 
     def _load(self, source: object) -> None:
         """What `nnx.update` does: it takes the numbers, and removes no rule unless it was taken off `source`."""
         new = contents(source) if isinstance(source, nnx.Variable) else source
-        if not isinstance(new, core.Param):
+        if not isinstance(new, Inner):
             new = _loading.with_value(self._core, new)
         elif not isinstance(getattr(source, "_var_metadata", None), _Released):
             new = _loading.with_rules_added(self._core, new)
         self._take(new, source if isinstance(source, nnx.Variable) else self)
 
-    def _take(self, param: core.Param, like: nnx.Variable) -> None:
+    def _take(self, param: Inner, like: nnx.Variable) -> None:
         if like is not self:
             self._var_metadata = like.get_metadata() | {"hijax": self.hijax, "ref": False}
-        self._store(param)
+        self._store(_loading.own(param))
 
     def copy_from(self, other: nnx.Variable) -> None:
         if type(other) is not type(self):
@@ -178,22 +187,22 @@ class Ruled(Readable[T]):
             options = _pop_options(self._var_metadata)
         finally:
             self._var_metadata.update(namesakes)
-        self._store(self._core.replace(**options) if options else self._core)
+        self._store(_loading.with_options(self._core, None, options))
 
     def copy(self, value: Value | Missing = MISSING, *, _copy_ref: bool = True, **updates: Any) -> Self:  # type: ignore[override]
         """A new variable, with another `value` or `raw`, other options or other metadata, and the rest as here."""
         param, options = self._core, _pop_options(updates)
-        if core.refs_of(param) and _copy_ref:
-            param = param.copy()
+        if _copy_ref:
+            param = _loading.with_new_refs(param)
         if "raw" in updates:
             options["raw"] = updates.pop("raw")
         if options:
-            param = param.replace(None if isinstance(value, Missing) else value, **options)
-        elif isinstance(value, core.Param):
+            param = _loading.with_options(param, None if isinstance(value, Missing) else value, options)
+        elif isinstance(value, Inner):
             param = _loading.with_rules_added(param, value)
         elif not isinstance(value, Missing):
             param = _loading.with_value(param, value)
-        return _hijax.closed(self._new(param, self._var_metadata | updates))
+        return _successor(type(self), self._core, param, self._var_metadata | updates)
 
     replace = to_state = copy  # type: ignore[assignment]
 
@@ -203,7 +212,7 @@ class Ruled(Readable[T]):
 
     def _shown(self) -> nnx.Variable:
         value, metadata = _as_flax_sees(self._core), _without_rules(self._var_metadata)
-        if not isinstance(value, core.Param):  # which prints its own options
+        if not isinstance(value, Inner):  # which prints its own options
             metadata |= _loading.given(core.rules_of(self._core).fields())
         return _STOCK_TYPES.get(type(self), nnx.Param)._new(value, metadata)
 
@@ -240,7 +249,7 @@ def ruled_type(stock: type[nnx.Variable]) -> type[Ruled]:
     return ruled
 
 
-def adopt(variable: nnx.Variable, param: core.Param) -> Ruled:
+def adopt(variable: nnx.Variable, param: Inner) -> Ruled:
     """Make `variable` one of ours, around `param`. It stays the same object, since others may share it."""
     _hijax.check_mode(variable._var_metadata)
     object.__setattr__(variable, "__class__", ruled_type(type(variable)))
@@ -250,7 +259,7 @@ def adopt(variable: nnx.Variable, param: core.Param) -> Ruled:
 
 
 def contents(variable: nnx.Variable) -> Any:
-    """The core Param in any variable, or else its plain value."""
+    """The core Param or Derived in any variable, or else its plain value."""
     variable = _hijax.opened(variable)
     if isinstance(variable, Ruled):
         return variable._core
@@ -259,15 +268,24 @@ def contents(variable: nnx.Variable) -> Any:
 
 
 def around(like: nnx.Variable, leaf: object) -> nnx.Variable:
-    """A new variable with the class and the metadata of `like`, which has rules if `leaf` is a core Param."""
+    """A new variable with the class and the metadata of `like`, which has rules if `leaf` is one of ours."""
     like = _hijax.opened(like)
     old, metadata = type(like), like._var_metadata
-    if isinstance(leaf, core.Param):
-        return _hijax.closed(ruled_type(old)._new(leaf, copy.copy(metadata)))
+    if isinstance(leaf, Inner):
+        return _successor(ruled_type(old), like._core if isinstance(like, Ruled) else leaf, leaf, copy.copy(metadata))
     return _hijax.closed(_STOCK_TYPES.get(old, old)._new(leaf, _without_rules(metadata)))
 
 
-def _restored(stock: type[nnx.Variable], param: core.Param, metadata: Metadata) -> Ruled:
+def _successor(kind: type[R], old: Inner, new: Inner, metadata: Metadata) -> R:
+    """A variable around `new`, which knows if that has lost a rule of `old`."""
+    if _loading.removes_a_rule(old, new):
+        metadata = _Released(metadata)
+    # A tie has no leaf, and Flax has no gradient for a hijax variable without one.
+    metadata["hijax"] &= not (isinstance(new, core.Derived) and isinstance(new.fn, core.Tie))
+    return _hijax.closed(kind._new(_loading.own(new), metadata))
+
+
+def _restored(stock: type[nnx.Variable], param: Inner, metadata: Metadata) -> Ruled:
     """Pickles name this."""
     return ruled_type(stock)._new(param, metadata)
 

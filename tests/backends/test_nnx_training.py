@@ -432,6 +432,14 @@ def test_a_frozen_layer_that_normalizes_in_place_is_sent_to_unwrap():
     close([*model.layer_instance.kernel[:, 0], model.batch_stats["kernel", "sigma"][...]], [3, 4, 5])
 
 
+@pytest.mark.parametrize(("kind", "mode"), list(zip(KINDS, [*MODES, "graph"], strict=True)))
+def test_a_step_stops_at_the_bounds(kind, mode):
+    model = Holder(w=hpx.Param([1.0, 2.0, 3.0], mask=[T, T, F], bounds=([0.95, 0, 0], 5), **KINDS[kind]))
+    nnx.jit(step, **MODES[mode])(model, hpx.Optimizer(model, MOMENTUM))
+    close(model.w[...], [0.95, 1.9, 3])
+    assert float(model.w[0]) >= 0.95 and model.w.bounds[1].max() == 5
+
+
 def test_weights_outside_the_bounds_are_refused():
     model = Holder(w=hpx.Param(jnp.ones(2), bounds=(0, 1)))
     graphdef, outside = nnx.graphdef(model), {"w": jnp.array([1.0, 2.0])}

@@ -5,6 +5,10 @@ Other variables are state. One of the user's own kind becomes a parameter when a
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
 import jax
 from flax import nnx
 from flax.nnx import filterlib
@@ -20,6 +24,18 @@ from ._variable import Ruled, around, contents
 _STATE = (nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.RngState, nnx.OptState, nnx.metrics.MetricState)
 with jax.core.eval_context():
     _NO_TRACE = nnx.tracers.current_jax_trace()
+
+_VARIABLES = contextvars.ContextVar[nnx.State | None]("variables", default=None)
+
+
+@contextlib.contextmanager
+def filtering(state: nnx.State) -> Iterator[None]:
+    """Inside this, a filter on bare arrays is run on `state`, which has their variables. `hp.labels` needs that."""
+    token = _VARIABLES.set(state)
+    try:
+        yield
+    finally:
+        _VARIABLES.reset(token)
 
 
 def _is_filter(where: object) -> bool:
@@ -72,6 +88,8 @@ class _VariableBox(BoxHandler):
             return None
         is_selected = filterlib.to_predicate(where)  # type: ignore[arg-type]
         _, flat = nnx.graphlib.flatten(tree, graph=True)
+        if (variables := _VARIABLES.get()) and not any(isinstance(node, nnx.Variable) for _, node in flat):
+            flat = nnx.to_flat_state(variables)
         return {paths.join(keys) for keys, node in flat if is_selected(keys, node)}
 
 

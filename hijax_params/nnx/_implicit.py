@@ -32,8 +32,7 @@ class _OnScratch(Generic[T]):
         self._fn, self._module, self.changes_state = fn, module, False
 
     def __call__(self, /, *args: object, **keywords: object) -> T:
-        graphdef, state = nnx.split(self._module, graph=True)
-        scratch = nnx.merge(graphdef, jax.tree.map(_copy, state, is_leaf=lambda x: isinstance(x, nnx.Variable)))
+        scratch = _scratch(self._module)
         before, structure = jax.tree.flatten(nnx.state(scratch, graph=True))
         result = self._fn(scratch, *args, **keywords)
         after, new_structure = jax.tree.flatten(nnx.state(scratch, graph=True))
@@ -43,6 +42,11 @@ class _OnScratch(Generic[T]):
 
 def _is_module(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _scratch(module: M) -> M:
+    graphdef, state = nnx.split(module, graph=True)
+    return nnx.merge(graphdef, jax.tree.map(_copy, state, is_leaf=lambda x: isinstance(x, nnx.Variable)))
 
 
 def _copy(node: object) -> object:
@@ -109,7 +113,7 @@ def _call_with_rule(fn: Callable[..., object], rule: Rule[T], arguments: Argumen
 
 
 def _named(module: object) -> Iterator[tuple[Name, object]]:
-    state = nnx.state(module, graph=True)  # which also a module that is no pytree has
+    state = nnx.state(_scratch(module), graph=True)  # copied as for the function, so that both capture the same arrays
     yield from named_in(state, "param")
     for site in Sites(state).all:
         if not site.is_parameter and isinstance(site.node, nnx.Variable):

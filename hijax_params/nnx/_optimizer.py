@@ -19,6 +19,7 @@ from .._jax.types import T
 from .._optimizer import OptimizerState, anatomy, optimizer
 from .._param import Derived, Param, map_leaves
 from .._trees import paths as _paths
+from ._box import filtering
 from ._loading import Inner, for_params
 from ._variable import contents
 
@@ -123,10 +124,10 @@ class _Weights:
                 paths = tuple(dict.fromkeys(other for root in roots for other in paths_of[id(everywhere[root])]))
                 self.by_path[path] = _Weight(paths, _distinct([everywhere[other] for other in paths]))
                 seen.update(paths)
-        self._state = state
+        self.state = state
         if len(self.by_path) < len(selected):
-            self._state = nnx.filter_state(state, lambda keys, _: "/".join(map(str, keys)) in self.by_path)
-        self._treedef = jax.tree.structure(self._state, is_leaf=_is_whole)
+            self.state = nnx.filter_state(state, lambda keys, _: "/".join(map(str, keys)) in self.by_path)
+        self._treedef = jax.tree.structure(self.state, is_leaf=_is_whole)
 
     def ties(self) -> Ties:
         return tuple(weight.paths for weight in self.by_path.values() if len(weight.paths) > 1)
@@ -173,8 +174,10 @@ class Optimizer(nnx.Optimizer):
         self.tx, self.wrt, self.graph = tx, wrt, None
         self._ties = weights.ties()  # `jax.jit` turns a shared variable into copies, which must still train as one
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32), hijax=False)
+        with filtering(weights.state):
+            state = optimizer(tx).init(weights.params())
         # Freezing changes the structure of the state. Inside one variable, every NNX transform can bring that back.
-        self.opt_state = nnx.OptState(weights.sharded(optimizer(tx).init(weights.params())), hijax=False)
+        self.opt_state = nnx.OptState(weights.sharded(state), hijax=False)
 
     def update(self, model: object, grads: object, /, **extra: object) -> nnx.State:
         """Take one step in place, and return the updates. `grads` may come from `nnx.grad` or from `jax.grad`.
@@ -185,7 +188,8 @@ class Optimizer(nnx.Optimizer):
         if "grad" in extra:
             extra["grad"] = weights.gradients(extra["grad"])
         params, gradients = weights.params(), weights.gradients(grads)
-        updates, state = optimizer(self.tx).update(gradients, self.opt_state.get_value(), params, **extra)
+        with filtering(weights.state):
+            updates, state = optimizer(self.tx).update(gradients, self.opt_state.get_value(), params, **extra)
         # Nothing may change unless everything can.
         for variable in (self.opt_state, *(v for weight in weights.by_path.values() for v in weight.variables)):
             variable._check_can_update()
@@ -196,5 +200,6 @@ class Optimizer(nnx.Optimizer):
 
     def adapt(self, model: object) -> None:
         """Fit the state to changed rules now, as the next `update` would. Call it before a scan that carries it."""
-        params = _Weights(model, self.wrt, self._ties).params()
-        self.opt_state.set_value(optimizer(self.tx).adapt(self.opt_state.get_value(), params))
+        weights = _Weights(model, self.wrt, self._ties)
+        with filtering(weights.state):
+            self.opt_state.set_value(optimizer(self.tx).adapt(self.opt_state.get_value(), weights.params()))

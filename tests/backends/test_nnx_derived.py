@@ -322,3 +322,13 @@ def test_a_step_by_hand_takes_raw_gradients():
     model = adapted()
     model = hp.map(lambda w, g: w - 0.1 * g, model, hp.unwrap(nnx.grad(total)(model), raw=True))
     close(model.kernel[...], np.array([[1, 2], [3, 4]]) + np.outer([0.8, 0.6], [0.7, 0.7]))
+
+
+def test_a_custom_gradient_names_the_parts_and_sees_the_tie():
+    def rule(apply, params, x):
+        assert sorted(apply.paths) == ["first/kernel/a", "first/kernel/b", "first/kernel/base"]
+        return jax.vjp(apply, params, x)
+
+    call = hpx.custom_gradient(lambda model, x: model(x), rule)
+    model = hp.map(lambda x: 0 * x + 1, hp.lora(tied(), "first/kernel", rank=1, key=KEY))
+    close(raw(nnx.grad(lambda m: call(m, X).sum())(model))["first"]["kernel"]["b"], [[3 * 6 + 20, 3 * 8 + 26]])

@@ -120,3 +120,13 @@ def test_an_unwrapped_model_advances_the_state_of_the_model(mode):
         equal(grads["layers"][0]["scale"].raw, 0)
     close(model.layers[0].mean[...], stock.layers[0].mean[...])
     assert model.layers[1].rngs.count[...] == 2
+
+
+@pytest.mark.parametrize("where", [nnx.Not(nnx.LoRAParam), nnx.WithTag("mine")], ids=["class", "tag"])
+def test_labels_take_filters_under_the_optimizer(where):
+    model = Holder(w=hpx.Param(1.0, tag="mine"), a=nnx.LoRAParam(1.0), late=hpx.Param(1.0, frozen=True, tag="mine"))
+    tx = optax.multi_transform({T: optax.sgd(0.5), F: optax.sgd(0.25)}, hp.labels({where: T}, default=F))
+    optimizer = hpx.Optimizer(model, tx)
+    model.late.frozen = False
+    nnx.jit(lambda model, optimizer: optimizer.update(model, dict.fromkeys(["w", "a", "late"], 1.0)))(model, optimizer)
+    equal([model.w[...], model.a[...], model.late[...]], [0.5, 0.75, 0.5])

@@ -1,7 +1,7 @@
 """Parameters that carry their own training rules, which any `jax.grad` obeys."""
 
 from . import _pickles, constraints, derived, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
-from ._checkpoint import from_state, load, load_weights, save, save_weights, to_state
+from ._checkpoint import from_state, load, load_adapter, load_weights, save, save_adapter, save_weights, to_state
 from ._implicit import custom_gradient, fixed_point
 from ._implicit.uncertainty import covariance
 from ._optimizer import OptimizerState, labels, optimizer
@@ -33,6 +33,7 @@ __all__ = [
     "is_param",
     "labels",
     "load",
+    "load_adapter",
     "load_weights",
     "lora",
     "map",
@@ -43,6 +44,7 @@ __all__ = [
     "quantize",
     "ravel",
     "save",
+    "save_adapter",
     "save_weights",
     "summary",
     "tie",

@@ -21,7 +21,7 @@ def load_weights(tree: T, weights: object) -> T:
     loader = Loader(Layout(tree), cast=True)
     with loader.offered(weights):
         for name in loader.extra:
-            near = nearest(name, [place.site.path for place in loader.places])
+            near = nearest(name, [site.path for site in loader.places])
             raise ValueError(f"the weights have the path {name!r}, which is not in the tree. {near}")
         loader.check([], [])
         return loader.load()

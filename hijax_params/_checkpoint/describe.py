@@ -15,8 +15,8 @@ import optax
 from .._jax import tracing
 from .._jax.types import Shape, Shaped, T
 from .._optimizer import OptimizerState, Seat
-from .._param import Param, like, map_leaves, refs_of, rules_of
-from .._rules import encoding
+from .._param import Derived, Param, like, map_leaves, refs_of, rules_of
+from .._rules import encoding, formula
 from .._rules.rules import Rules
 from .._storage import storage_for
 from .._trees import paths as _paths
@@ -93,7 +93,7 @@ class _Describer:
         if branch is not None:
             node = self._branch(content, branch[0], keys)
         identity = kinds.identity(boxed, content)
-        if identity is None and node["kind"] == "object" and not isinstance(content, tuple):
+        if identity is None and node["kind"] in ("object", "derived") and not isinstance(content, tuple):
             identity = id(content)  # a module that is used twice
         if identity is not None:
             self._share(node, "shared", identity, boxed)
@@ -108,6 +108,8 @@ class _Describer:
         if isinstance(content, OptimizerState):
             node = {"kind": "optimizer", "seats": [self._seat(seat, keys) for seat in content.layout.seats]}
             children = [(part, getattr(content, part)) for part in manifest.OPTIMIZER_PARTS]
+        elif isinstance(content, Derived):
+            node = {"kind": "derived", "fn": formula.encode(content.fn)}
         elif type(content) in (list, tuple) or (type(content) is dict and all(map(manifest.is_key, content))):
             node = {"kind": type(content).__name__}
         node["children"] = [[key, self.node(child, (*keys, key))] for key, child in children]

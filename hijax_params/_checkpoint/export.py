@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -14,16 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._jax.types import Shape
-from .._param import Param, refs_of
+from .._jax.types import Shape, T
+from .._param import Derived, Param, refs_of
 from .._trees import paths as _paths
+from .._trees.reading import Reader
+from .._trees.sites import Sites
 from . import atomic, container, manifest
 from . import nodes as kinds
 from .describe import numbers_of, require_numbers
 from .layout import Layout, Rename, Stacked, Transpose
-from .places import Place, places
+from .places import Place, is_layered, places
 from .sources import INDEX, MODEL, SHARD, PathLike, checked_path
-from .tensors import DTYPES, Tensor, check_range, to_host
+from .tensors import DTYPES, Array, Tensor, check_range, to_host
 
 _SUFFIX = ".safetensors"
 
@@ -91,11 +93,11 @@ def json_writer(content: object) -> atomic.Write:
     return lambda file: file.write(data)
 
 
-def exported(chosen: list[Place], layout: Layout, dtype: DTypeLike | None = None) -> dict[str, Tensor]:
+def exported(chosen: list[Place], layout: Layout[T], dtype: DTypeLike | None = None) -> dict[str, Tensor]:
     """A tensor for each piece of these places, by its name."""
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype={dtype!r} is not a floating-point dtype. Pass one, such as jnp.bfloat16.")
-    value_of = _one_at_a_time()
+    value_of = _Values(layout.sites)
     tensors, paths = {}, dict[str, str]()
     for place in chosen:
         with _paths.at(place.site.path):
@@ -115,26 +117,36 @@ def exported(chosen: list[Place], layout: Layout, dtype: DTypeLike | None = None
     return tensors
 
 
-def _piece(value_of: Callable[[Place], np.ndarray], place: Place, index: Shape, dtype: np.dtype) -> np.ndarray:
-    piece = check_range(np.asarray(value_of(place)[index]), dtype)
-    return np.asarray(place.axes.to_tensor(piece), dtype, order="C")
+def _piece(value_of: _Values, place: Place, index: Shape, dtype: np.dtype) -> np.ndarray:
+    return np.asarray(place.axes.to_tensor(check_range(value_of(place, index), dtype)), dtype, order="C")
 
 
-def _one_at_a_time() -> Callable[[Place], np.ndarray]:
-    """The layers of a stack are written one after another, so its value is computed once and is then let go."""
-    last: dict[Place, np.ndarray] = {}
+class _Values:
+    """The layers of a stack are written one after another, so a value is computed once and is then let go."""
 
-    def value_of(place: Place) -> np.ndarray:
-        if place not in last:
-            last.clear()
-            leaf = place.leaf
-            value = (
-                numbers_of(leaf, leaf.constraint) if isinstance(leaf, Param) else leaf[...] if refs_of(leaf) else leaf
-            )
-            last[place] = to_host(np.asarray(value, place.dtype) if isinstance(value, kinds.NUMBERS) else value)
-        return last[place]
+    def __init__(self, sites: Sites[T]) -> None:
+        self._sites = sites
+        self._last: dict[Place, np.ndarray] = {}
 
-    return value_of
+    def __call__(self, place: Place, index: Shape) -> np.ndarray:
+        if place not in self._last:
+            self._last.clear()
+            if index and isinstance(place.leaf, Derived) and is_layered(place.leaf, place.depth):
+                return to_host(_layer(place.leaf, index))
+            self._last[place] = to_host(self._whole(place))
+        return np.asarray(self._last[place][index])
+
+    def _whole(self, place: Place) -> Array:
+        leaf = place.leaf
+        if isinstance(leaf, Derived):
+            return Reader(self._sites).value(place.site)
+        if isinstance(leaf, Param):
+            return numbers_of(leaf, leaf.constraint)
+        return leaf[...] if refs_of(leaf) else np.asarray(leaf, place.dtype) if type(leaf) in kinds.NUMBERS else leaf
+
+
+def _layer(leaf: Param | Derived, index: Shape) -> jax.Array:
+    return leaf.value_from(lambda part: _layer(part, index)) if isinstance(leaf, Derived) else leaf[index]
 
 
 def _shards(tensors: Mapping[str, Tensor], limit: float) -> list[dict[str, Tensor]]:

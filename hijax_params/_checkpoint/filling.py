@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,10 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._jax.tracing import Tracer
 from .._jax.types import Shape
-from .._param import Edits, Param, rules_of
+from .._param import Derived, Edits, Param, Tie, rules_of
+from .._param.derived import with_parts
 from .._param.options import raw_for
-from .places import Place
+from .._trees import paths as _paths
+from .._trees.sites import Site, Sites
+from ..derived import lora
+from .places import Place, has_formula, is_abstract, is_layered
 from .tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
 
 Pieces = Mapping[Shape, Tensor]  # by their index in the stack
@@ -28,23 +34,32 @@ def misfit(place: Place, tensor: Tensor, cast: bool) -> str | None:
         elif tensor.shape == wanted[1:]:
             fix = "It looks like one layer: see stacked=."
         return f"the loaded value has shape {tensor.shape}, but the model's needs shape {wanted}. {fix}"
-    dtype = dtype_for(place, tensor, cast)
+    dtype = _dtype_for(place, tensor, cast)
     if not (cast or tensor.is_number) and tensor.dtype != dtype.name:
         return f"the loaded value is {tensor.dtype}, but the model's is {dtype}. Pass cast=True to convert it."
     return None
 
 
-def lacks_numbers(place: Place, pieces: Pieces) -> str | None:
-    """What an abstract place would need beyond `pieces`."""
-    leaf = place.leaf
-    if isinstance(leaf, Param) and leaf.dynamic_mask and isinstance(leaf.mask, jax.ShapeDtypeStruct):
-        return "weights have no masks, and the dynamic mask in the tree is only a shape. Set it after loading."
-    if len(pieces) < len(place.pieces) and place.is_abstract:
+def takes_value(site: Site) -> bool:
+    return not isinstance(site.leaf, Derived) or has_formula(site.leaf, Tie) or hasattr(site.leaf.fn, "parts_for")
+
+
+def obstacle(place: Place, pieces: Pieces) -> str | None:
+    """Why `place` cannot be made from `pieces`, each of which fits."""
+    if not takes_value(place.site):
+        return (
+            f"it is computed from {', '.join(place.leaf.parts)}, and its function has no parts_for(value). "
+            "Add that method, or load the weights before you derive this one."
+        )
+    for param in jax.tree.leaves(place.leaf, is_leaf=lambda x: isinstance(x, Param)):
+        if isinstance(param, Param) and param.dynamic_mask and isinstance(param.mask, jax.ShapeDtypeStruct):
+            return "weights have no masks, and the dynamic mask in the tree is only a shape. Set it after loading."
+    if len(pieces) < len(place.pieces) and is_abstract(place.leaf):
         return "some of its layers are missing, and the tree has only their shape. Pass a tree with real values."
     return None
 
 
-def dtype_for(place: Place, tensor: Tensor, cast: bool) -> np.dtype:
+def _dtype_for(place: Place, tensor: Tensor, cast: bool) -> np.dtype:
     if isinstance(place.leaf, int):  # a count, which has no dtype of its own
         return jax.dtypes.canonicalize_dtype(tensor.dtype) if cast or tensor.is_number else np.dtype(tensor.dtype)
     if isinstance(place.leaf, np.ndarray | np.generic) and (cast or tensor.dtype != place.dtype.name):
@@ -52,19 +67,80 @@ def dtype_for(place: Place, tensor: Tensor, cast: bool) -> np.dtype:
     return place.dtype
 
 
-def filled(place: Place, pieces: Pieces, cast: bool, edits: Edits, to_device: Mover) -> object:
-    """The new leaf. A Ref is written once `edits` ends."""
-    leaf, dtype = place.leaf, dtype_for(place, next(iter(pieces.values())), cast)
-    value = _stacked(place.shape, dtype, _read(place, pieces, dtype))
-    if isinstance(value, np.ndarray) and not fits_jax(dtype.name):
-        return value
-    value = to_device(value, sharding_of(leaf))
-    if not isinstance(leaf, Param):
-        return edits.put(leaf, value)
-    raw = raw_for(value, rules_of(leaf), is_saved=True)
-    if len(pieces) < len(place.pieces):  # the way through the value would round the other layers
-        raw = _only_at(pieces, raw, leaf.raw)
-    return edits.put(leaf, raw)
+class Filler:
+    """Makes the new leaves of one load. A Ref is written once `edits` ends."""
+
+    def __init__(self, cast: bool, edits: Edits) -> None:
+        self.cast, self.edits, self.to_device = cast, edits, Mover()
+
+    def filled(self, place: Place, pieces: Pieces) -> object:
+        kept = pieces if len(pieces) < len(place.pieces) else None
+        if isinstance(place.leaf, Derived) and place.depth and is_layered(place.leaf, place.depth):
+            return self._put_parts(place.leaf, _parts_by_layer(place, pieces), kept)
+        value = assembled(place, pieces, self.cast)
+        return value if not fits_jax(value.dtype.name) else self.put(place.leaf, value, kept)
+
+    def put(self, leaf: Any, value: Array, only: Pieces | None = None) -> Any:
+        """With `only`, the other layers keep their raw numbers, which the way through the value would round."""
+        if isinstance(leaf, Derived):
+            if not hasattr(leaf.fn, "parts_for"):
+                raise TypeError(f"{leaf.fn!r} has no parts_for(value). Load the weights before you derive this one.")
+            alike = (site.leaf for site in Sites(leaf).parameters if np.shape(site.leaf) == value.shape)
+            parts = leaf.fn.parts_for(self.to_device(value, sharding_of(next(alike, None))))
+            return self._put_parts(leaf, parts, only)
+        array = self.to_device(value, sharding_of(leaf))
+        if not isinstance(leaf, Param):
+            return self.edits.put(leaf, array)
+        raw = raw_for(array, rules_of(leaf), is_saved=True)
+        return self.edits.put(leaf, raw if only is None else _only_at(only, raw, leaf.raw))
+
+    def _put_parts(self, leaf: Derived, values: Mapping[str, Array], only: Pieces | None) -> Derived:
+        parts = dict(copy.copy(leaf).parts)
+        for name, part in leaf.parts.items():
+            if name in values:
+                parts[name] = self.put(part, values[name].astype(part.dtype, copy=False), only)
+            elif is_abstract(part):
+                raise ValueError(f"its part {name!r} is only a shape, and the source's value does not give it numbers.")
+        return with_parts(leaf.fn, parts)
+
+    def started(self, factor: Site, adapted: Site, key: jax.Array | None) -> object:
+        """An abstract factor of an adapter, with the numbers that `lora` would give it."""
+        fn, a = adapted.leaf.fn, adapted.leaf.parts["a"]
+        base = {adapted.path: jax.ShapeDtypeStruct(adapted.leaf.shape, adapted.leaf.dtype)}
+        key = jax.random.key(0) if key is None else key
+        fresh = lora(base, None, rank=a.shape[-1], key=key, in_axes=fn.in_axes, stacked=a.ndim - 2)[adapted.path]
+        return self.put(factor.leaf, fresh.parts[factor.path[-1]].value.astype(factor.leaf.dtype))  # type: ignore[attr-defined]
+
+
+def assembled(place: Place, pieces: Pieces, cast: bool) -> Array:
+    """The whole value. Each piece is transposed, converted and stacked in one copy, or in none if it is right."""
+    dtype = _dtype_for(place, next(iter(pieces.values())), cast)
+    found, whole = _read(place, pieces, dtype), None
+    for index, piece in found:
+        if whole is None and isinstance(piece, jax.Array):  # it may be traced, and stays on its devices
+            array = jnp.stack([piece, *(other for _, other in found)]).reshape(place.shape) if index else piece
+            return array if array.dtype == dtype else array.astype(dtype)
+        if not index and piece.dtype == dtype and np.asarray(piece).flags.carray:
+            return piece
+        whole = new_array(place.shape, dtype) if whole is None else whole
+        whole[index] = piece
+        del piece
+    assert whole is not None
+    return whole
+
+
+def _parts_by_layer(place: Place, pieces: Pieces) -> Mapping[str, Array]:
+    """A dense stack would take several times the room of the quantized one that is made from it."""
+    found = _read(place, pieces, place.dtype)
+    parts = {name: new_array(part.shape, part.dtype) for name, part in place.leaf.parts.items()}
+    for index, piece in found:
+        with _paths.at(place.pieces[index]):
+            layer = place.leaf.fn.parts_for(jnp.asarray(piece, place.dtype))
+        if any(isinstance(part, Tracer) for part in layer.values()):
+            return place.leaf.fn.parts_for(jnp.asarray(assembled(place, pieces, True)))
+        for name, part in layer.items():
+            parts[name][index] = part
+    return parts
 
 
 def _read(place: Place, pieces: Pieces, dtype: np.dtype) -> Iterator[tuple[Shape, Array]]:
@@ -72,22 +148,7 @@ def _read(place: Place, pieces: Pieces, dtype: np.dtype) -> Iterator[tuple[Shape
         if index in pieces:
             yield index, place.axes.to_piece(check_range(pieces[index].fetch(), dtype))
         else:
-            yield index, place.leaf[index]
-
-
-def _stacked(shape: Shape, dtype: np.dtype, pieces: Iterator[tuple[Shape, Array]]) -> Array:
-    """Each piece is transposed, converted and stacked in one copy, and none is made of a piece that is right."""
-    whole: Any = None
-    for index, piece in pieces:
-        if whole is None and isinstance(piece, jax.Array):  # it may be traced, and stays on its devices
-            whole = jnp.stack([piece, *(other for _, other in pieces)]).reshape(shape) if index else piece
-            return whole if whole.dtype == dtype else whole.astype(dtype)
-        if not index and piece.dtype == dtype and np.asarray(piece).flags.carray:
-            return piece
-        whole = new_array(shape, dtype) if whole is None else whole
-        whole[index] = piece
-        del piece
-    return whole
+            yield index, place.leaf[index if len(index) > 1 else index[0]]
 
 
 def _only_at(pieces: Pieces, new: jax.Array, old: jax.Array) -> jax.Array:

@@ -11,11 +11,13 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from .._jax import tracing
-from .._param import Param
+from .._param import Derived, Param
 from .._trees.frameworks import load_backends
 from .._trees.paths import join
 from .._trees.walk import Keys, unboxed
 from . import nodes as kinds
+from .layout import Layout
+from .loader import Loader
 from .manifest import Node
 from .restore import restore
 from .tensors import Tensor, fits_jax
@@ -25,6 +27,12 @@ def restore_foreign(tensors: Mapping[str, Tensor], like: object) -> object:
     if like is None:
         return restore({"kind": "dict", "children": [[n, _array(n, tensors)] for n in tensors]}, tensors, None)
     load_backends()
+    if _has_derived(like):  # a plain weight must be turned into parts
+        loader = Loader(Layout(like), cast=False)
+        for item in tensors.items():
+            loader.offer(*item)
+        loader.check(loader.missing(), loader.extra)
+        return loader.load()
     nodes: dict[Keys, Node] = {}
     claims = collections.Counter[str]()
     tied = collections.defaultdict[Hashable, list[Keys]](list)
@@ -45,6 +53,11 @@ def restore_foreign(tensors: Mapping[str, Tensor], like: object) -> object:
     problems = [f"{name!r}: only in the checkpoint" for name in tensors if name not in claims]
     problems += [f"{name!r}: several places in `like` have this name" for name, count in claims.items() if count > 1]
     return restore(_mirror(like, (), nodes) or {"kind": "none"}, tensors, like, tuple(problems))
+
+
+def _has_derived(boxed: object) -> bool:
+    level = kinds.branch(content := unboxed(boxed)[0])
+    return isinstance(content, Derived) or any(_has_derived(child) for _, child in (level.children if level else ()))
 
 
 def _array(name: str, tensors: Mapping[str, Tensor]) -> Node:

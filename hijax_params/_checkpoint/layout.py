@@ -15,6 +15,7 @@ from typing import Any, Generic
 
 from .._jax.types import Shape, T
 from .._trees import paths as _paths
+from .._trees import selection
 from .._trees.sites import Sites, Where
 from .tensors import Array
 
@@ -79,33 +80,36 @@ class Layout(Generic[T]):
     def __init__(self, tree: T, rename: Rename = None, stacked: Stacked = None, transpose: Transpose = None) -> None:
         self.sites = sites = Sites(tree)
         # The keys of a flat dict are names already, and go out as they came in.
-        self._keys = {site.path for site in sites.all} & set(tree) if isinstance(tree, Mapping) else set()
+        self._keys = (
+            {site.path for site in (*sites.all, *sites.derived)} & set(tree) if isinstance(tree, Mapping) else set()
+        )
         self._rename = _checked_rename(rename)
-        self._stacked = _checked_stacked(stacked, [site.path for site in sites.all])
+        entries = list(rename.items()) if isinstance(rename, Mapping) else []
+        self._to_path, self._to_name = _Table(entries), _Table([(new, old) for old, new in entries if new is not None])
+        self._stacked = _checked_stacked(stacked, [site.path for site in (*sites.all, *sites.derived)])
         patterns = transpose.items() if isinstance(transpose, Mapping) else [(transpose, None)] if transpose else []
         self._patterns: dict[str, str | None] = {}
         for where, pattern in patterns:
-            for site in sites.select(where):
+            for site in selection.weights(sites, where):
                 self._patterns.setdefault(site.path, pattern)
 
     def path(self, name: str) -> str | None:
         """The path of the piece that a tensor holds, or None to skip it."""
         if not isinstance(self._rename, Mapping):
             return self._called(name)
-        return next((new for old, new in self._rename.items() for new in _replaced(name, old, new)), name)
+        return self._to_path.get(name, name)
 
     def name(self, path: str) -> str | None:
         """The name of the tensor for a piece, or None to skip it."""
         if not isinstance(self._rename, Mapping):
             name = self._called(path)
             return name if name is None or (name == path and path in self._keys) else dotted(name) or "value"
-        found = (name for old, new in self._rename.items() if new is not None for name in _replaced(path, new, old))
-        name = next(found, None) or (path if path in self._keys else dotted(path))
+        name = self._to_name.get(path, path if path in self._keys else dotted(path)) or "value"
         back = self.path(name)
         if back is not None and dotted(back) != dotted(path):
             raise ValueError(
                 f"rename gives {path!r} the name {name!r}, which it would load as {back!r}. "
-                "Put an entry for it before the others."
+                "Give it an entry of its own."
             )
         return None if back is None else name
 
@@ -145,14 +149,22 @@ def _checked_rename(rename: Rename) -> Rename:
     return rename
 
 
-def _replaced(text: str, old: str, new: str | None) -> list[str | None]:
-    """`new` with what each `*` of `old` stands for in `text`. Empty if `old` does not match."""
-    if "*" not in old:
-        return [new] if dotted(old) == dotted(text) else []
-    match = re.fullmatch("(.*)".join(map(re.escape, dotted(old).split("*"))), dotted(text))
-    if match is None or new is None:
-        return [None] if match else []
-    return ["".join(itertools.chain(*zip(new.split("*"), (*match.groups(), ""), strict=True)))]
+class _Table:
+    """One direction of a dict of names. An entry without `*` goes first, and then the first that matches."""
+
+    def __init__(self, entries: Sequence[tuple[str, str | None]]) -> None:
+        self._exact = {dotted(old): new for old, new in reversed(entries) if "*" not in old}
+        self._patterns = [
+            (re.compile("(.*)".join(map(re.escape, dotted(old).split("*")))), new) for old, new in entries if "*" in old
+        ]
+
+    def get(self, text: str, default: str) -> str | None:
+        if (text := dotted(text)) in self._exact:
+            return self._exact[text]
+        for pattern, new in self._patterns:
+            if match := pattern.fullmatch(text):
+                return new and "".join(itertools.chain(*zip(new.split("*"), (*match.groups(), ""), strict=True)))
+        return default
 
 
 def _checked_stacked(stacked: Stacked, paths: list[str]) -> list[str]:

@@ -35,7 +35,7 @@ _ENTRY: dict[str, Check] = {"dtype": lambda name: isinstance(name, str) and name
 def of(tree: Node, tensors: Mapping[str, Tensor]) -> Node:
     """A manifest in the lowest version that can hold the tree, so that earlier releases read what they can."""
     is_new = any(is_packed(tensor.dtype, tensor.shape) for tensor in tensors.values())
-    is_new = is_new or any("bounds" in node for node in nodes(tree))
+    is_new = is_new or any("bounds" in node or "fn" in node for node in nodes(tree))
     return {"version": 2 if is_new else 1, "tensors": {name: entry(x) for name, x in tensors.items()}, "tree": tree}
 
 
@@ -136,6 +136,13 @@ def _is_function(x: object) -> bool:
     return isinstance(x, list) and bool(x) and all(isinstance(part, str) for part in x)
 
 
+def _is_formula(x: object, depth: int = 0) -> bool:
+    if not isinstance(x, dict) or x.keys() != {"name", "fields"}:
+        return isinstance(x, dict) and _is_function(x)
+    fields = x["fields"].values() if isinstance(x["name"], str) and isinstance(x["fields"], dict) else [{}]
+    return depth < MAX_DEPTH and all(_is_formula(y, depth + 1) if isinstance(y, dict) else is_key(y) for y in fields)
+
+
 def _are_children(pairs: object) -> bool:
     if not (isinstance(pairs, list) and all(type(p) is list and len(p) == 2 and is_key(p[0]) for p in pairs)):
         return False
@@ -164,6 +171,7 @@ def _schema(tensors: Mapping[str, Node]) -> dict[str, dict[str, Check]]:
         "tuple": branch,
         "object": {**branch, "type": _is(str)},
         "optimizer": {**branch, "seats": _is(list)},
+        "derived": {**branch, "fn": _is_formula},
         "none": {},
         "absent": {},
         "literal": {"value": _is(str, int)},
@@ -209,6 +217,8 @@ def _check_node(node: Node, schema: dict[str, dict[str, Check]], keys: Keys) -> 
         _check_node(child, schema, (*keys, key))
     if kind == "param" and ("raw" in node) != ("constraint" in node):
         raise damaged(f"its manifest at {path!r} has only one of 'raw' and 'constraint'")
+    if kind == "derived" and not all(isinstance(key, str) for key, _ in children(node)):
+        raise damaged(f"a part of the derived parameter at {path!r} has no name")
     if kind == "optimizer":
         parts = dict(children(node))
         if tuple(parts) != OPTIMIZER_PARTS:

@@ -16,14 +16,15 @@ import numpy as np
 import optax
 
 from .._optimizer import Layout, OptimizerState, Seat
-from .._param import refs_of
+from .._param import Derived, refs_of
+from .._param.derived import with_parts
 from .._rules import encoding
 from .._storage import storage_for
 from .._trees import paths as _paths
-from .._trees.frameworks import box_for, load_backends
+from .._trees.frameworks import box_for, linked, load_backends
 from .._trees.paths import join
 from .._trees.walk import Keys, unboxed
-from . import manifest
+from . import formulas, manifest
 from . import nodes as kinds
 from .leaves import NO_LIKE, Build, LeafPlanner
 from .manifest import Node
@@ -46,7 +47,8 @@ def restore(tree: Node, tensors: Mapping[str, Tensor], like: object, problems: t
         # Laying out a large array takes room, of which there is most before the others are loaded.
         for _, read in sorted(planner.reads, key=lambda sized: -sized[0]):
             read()
-        return build()
+        result = build()
+        return linked(result) if any("fn" in node for node in manifest.nodes(tree)) else result
 
 
 def _at(keys: Keys, call: Build) -> Any:
@@ -150,11 +152,18 @@ class _Planner:
         if self.relaid is None:
             return False
         shapes = self.leaves.tensors[node["tensor"]].shape if "tensor" in node else None, getattr(like, "shape", None)
+        parts = (name for name, _ in manifest.children(node) if "fn" in node)
+        if any(
+            self.relaid.covers((*keys, name)) for name in (*parts, *(like.parts if isinstance(like, Derived) else ()))
+        ):
+            return True
         return self.relaid.covers(keys) or shapes == tuple((size,) for size in self.relaid.sizes)
 
     def _content(self, node: Node, like: object, keys: Keys) -> Build:
         kind, is_branch = node["kind"], "children" in node or node["kind"] in _EMPTY
         branch = None if like is NO_LIKE else kinds.branch(like)
+        if kind == "derived" or isinstance(like, Derived):
+            return self._derived(node, like, keys)
         if like is NO_LIKE and is_branch:
             return self._alone(node, keys)
         if kind == "optimizer" and isinstance(like, OptimizerState):
@@ -173,6 +182,14 @@ class _Planner:
             return functools.partial(_at, keys, _at(keys, lambda: self.leaves.plan(node, like)))
         except Mismatch as mismatch:
             return self._problem(keys, str(mismatch))
+
+    def _derived(self, node: Node, like: object, keys: Keys) -> Build:
+        try:
+            fn, templates = _at(keys, lambda: formulas.planned(node, like, self.leaves.tensors))
+        except Mismatch as mismatch:
+            return self._problem(keys, str(mismatch))
+        parts = {name: self.plan(child, templates[name], (*keys, name)) for name, child in manifest.children(node)}
+        return lambda: with_parts(fn, {name: build() for name, build in parts.items()})
 
     def _alone(self, node: Node, keys: Keys) -> Build:
         kind = node["kind"]

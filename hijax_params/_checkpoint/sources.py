@@ -44,7 +44,8 @@ def is_path(source: object) -> bool:
 
 def checked_path(path: PathLike, call: str) -> str:
     if not is_path(path):
-        raise TypeError(f"the path is a {type(path).__name__}. The file's name comes first: hp.{call}.")
+        order = "last" if "(tree" in call else "first"
+        raise TypeError(f"the path is a {type(path).__name__}. The file's name comes {order}: hp.{call}.")
     return os.fsdecode(path)
 
 
@@ -58,11 +59,12 @@ def loading(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[Source]:
+def opened(path: str, given: str | None = None) -> Iterator[Source]:
+    """`given` is what the user named, if that is not `path`."""
     with contextlib.ExitStack() as stack:
 
         def read(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-            with _within(file, path):
+            with within(file, given or path):
                 return container.read(stack.enter_context(open(file, "rb")))
 
         file = _located(Path(path))
@@ -74,7 +76,7 @@ def opened(path: str) -> Iterator[Source]:
                 decoded, tensors = manifest.decode(metadata[manifest.KEY], tensors)
                 yield Source(tensors, [file], decoded)
             return
-        with _within(file, path):
+        with within(file, given or path):
             homes = _weight_map(file)
         shards = {shard: read(shard)[0] for shard in dict.fromkeys(homes.values())}
         for name, shard in homes.items():
@@ -86,7 +88,7 @@ def opened(path: str) -> Iterator[Source]:
 
 
 @contextlib.contextmanager
-def _within(file: Path, given: str) -> Iterator[None]:
+def within(file: Path, given: str) -> Iterator[None]:
     """Name `file` in an error, unless it is the one that the user named."""
     try:
         yield

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import warnings
 
+import jax
+
 from .._jax.types import T
 from .layout import Layout, Rename, Stacked, Transpose
 from .loader import Loader
@@ -22,11 +24,13 @@ def load_weights(
     rename: Rename = None,
     stacked: Stacked = None,
     transpose: Transpose = None,
+    key: jax.Array | None = None,
 ) -> T:
     """Return `tree` with its own rules, dtypes and shardings, and with the values of `source`.
 
-    `tree` may be abstract. Held entries are loaded too. A ref Param is filled in place, and not at all if the load
-    fails. In names and paths, `.` and `/` are the same.
+    `tree` may be abstract. A quantized weight is quantized again, and of an adapted one the base is loaded. Held
+    entries are loaded too. A ref Param is filled in place, and not at all if the load fails. In names and paths,
+    `.` and `/` are the same.
 
     Args:
         source: a dict or another tree, a safetensors file, the index of a sharded checkpoint, or a folder.
@@ -37,6 +41,7 @@ def load_weights(
         stacked: the path under which weights have an axis of layers. `layers/w[3]` is then `layers/3/w`.
         transpose: a `where` that selects the matrices to transpose, or `{where: "h w in out -> out in h w"}`, from the
             tree's axes to the tensor's.
+        key: for an adapter's factors that are only shapes, which start as `lora` starts them. By default key 0.
 
     >>> tree = {"layers": {"kernel": hp.Param(jnp.zeros((2, 1, 2)), frozen=True)}}
     >>> source = {f"layers.{i}.weight": jnp.full((2, 1), i + 1.0) for i in range(2)}
@@ -54,4 +59,4 @@ def load_weights(
                 f"It skips what has no place in the tree: {some(extra)}.",
                 stacklevel=2,
             )
-        return loader.load()
+        return loader.load(key)

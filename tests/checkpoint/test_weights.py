@@ -214,6 +214,12 @@ def test_layouts_go_in_and_come_out_under_the_same_names(offer, tmp_path):
     assert_same(read_all(tmp_path / "out"), tensors)
 
 
+def test_a_whole_name_goes_before_a_pattern_in_both_directions(path):
+    rename = {"model.*": "*", "model.old": "new", "lm_head": "head"}
+    hp.save_weights(path, {"body": W, "head": -W, "new": 2 * W}, rename=rename)
+    assert_same(safetensors.numpy.load_file(path), {"model.body": W, "lm_head": -W, "model.old": 2 * W})
+
+
 def test_a_plain_selector_transposes_matrices_and_leaves_biases():
     loaded = hp.load_weights({"w": shaped(3, 2), "b": shaped(3)}, {"w": W, "b": W[0]}, transpose="*")
     assert_same(loaded, {"w": jnp.asarray(W.T), "b": jnp.asarray(W[0])})

@@ -64,20 +64,24 @@ def save_adapter(
     tables, whole = (set(selection.weights(sites, x)) if x is not None else None for x in (embeddings, modules_to_save))
     in_full = [place for place in weights if whole and place.site in whole]
 
-    tensors: dict[str, Tensor] = {}
-    modules: dict[str, peft.Module] = {}
-    plain: list[str] = []
+    adapted: dict[Place, Derived] = {}
     for place in (place for place in weights if place not in in_full):
         with _paths.at(place.site.path):
-            if (adapted := _adapter_of(place.site, links)) is None:
-                plain += place.pieces.values()
-                continue
-            for module, factors in _modules(place, adapted, layout, tables and place.site in tables):
+            adapted |= {} if (adapter := _adapter_of(place.site, links)) is None else {place: adapter}
+    lookups = {place for place in adapted if _is_table(place, layout, tables)}
+    of_lookups = {id(adapted[place]) for place in lookups}
+    tensors: dict[str, Tensor] = {}
+    modules: dict[str, peft.Module] = {}
+    for place, adapter in adapted.items():
+        with _paths.at(place.site.path):
+            first = place in lookups if id(adapter) in of_lookups else None
+            for module, factors in _modules(place, adapter, layout, first):
                 if modules.setdefault(module.name, module) is not module:
                     raise ValueError(f"another weight has the module name {module.name!r} too. Use rename=.")
                 tensors |= dict(zip(module.tensor_names, factors, strict=True))
     if not modules:
         raise ValueError("the tree has no adapters to save. Add them with hp.lora, and save before hp.merge.")
+    plain = [path for place in weights if place not in adapted for path in place.pieces.values()]
     others = exported(in_full, layout)
     settings = peft.settings(list(modules.values()), plain, list(others), config or {})
     _warn_of_what_else_trains(layout, {place.site for place in in_full})
@@ -110,10 +114,16 @@ def _adapter_of(site: Site, links: Links) -> Derived | None:
     return site.leaf if is_adapted else None
 
 
+def _is_table(place: Place, layout: Layout[T], tables: set[Site] | None) -> bool:
+    if len(place.axes.groups) != 2 or tables is not None:
+        return len(place.axes.groups) == 2 and place.site in (tables or ())
+    return any(peft.is_embedding(layout.name(path) or "") for path in place.pieces.values())
+
+
 def _modules(
-    place: Place, adapted: Derived, layout: Layout[T], is_table: object
+    place: Place, adapted: Derived, layout: Layout[T], first: bool | None
 ) -> list[tuple[peft.Module, list[Tensor]]]:
-    """`is_table` is None if the name is to tell."""
+    """`first` is True for an embedding, False for a head that is tied to one, and otherwise None."""
     assert isinstance(adapted.fn, Lora)
     a, b = (to_host(jax.tree.map(require_numbers, adapted.parts[name]).value) for name in "ab")
     if a.ndim - 2 != place.depth:
@@ -125,18 +135,16 @@ def _modules(
     for index, path in place.pieces.items():
         if (name := layout.name(path)) is None:
             continue
-        is_embedding = len(place.axes.groups) == 2 and (peft.is_embedding(name) if is_table is None else bool(is_table))
         is_flax = place.axes.is_identity and peft.has_inputs_first(path)
-        # Only for a square weight must a reader be told which side has the inputs.
         module = peft.Module(
-            peft.module_name(name),
-            a.shape[-1],
-            adapted.fn.alpha,
-            is_embedding,
-            None if is_embedding or is_flax else factoring.inputs_first,
-            a.shape[-2] == b.shape[-1],
+            name=peft.module_name(name),
+            rank=a.shape[-1],
+            alpha=adapted.fn.alpha,
+            is_embedding=bool(first),
+            fan_in_fan_out=None if first is not None or is_flax else factoring.inputs_first,
+            is_square=a.shape[-2] == b.shape[-1],
         )
-        arrays = factoring.to_peft(a[index], b[index], is_embedding)
+        arrays = factoring.to_peft(a[index], b[index], first)
         found.append((module, [Tensor(x.dtype.name, x.shape, x.view) for x in arrays]))
     return found
 

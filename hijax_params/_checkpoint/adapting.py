@@ -98,7 +98,9 @@ class Adapting(Generic[T]):
             with _paths.at(site.path):
                 is_adapted = has_formula(site.leaf, Lora) and site.leaf.parts["a"].ndim - 2 == place.depth
                 options = [Factoring(place.axes, site.leaf.fn.in_axes)] if is_adapted else Factoring.all_for(place.axes)
-            fitting[site] = [x for x in options if all(x.sizes(p.is_embedding) == p.sizes for p in pairs.values())]
+            fitting[site] = [
+                x for x in options if all(x.sizes(p.is_embedding or None) == p.sizes for p in pairs.values())
+            ]
             if not fitting[site]:
                 told = f" with in_axes={site.leaf.fn.in_axes}" if is_adapted else ""
                 self.problems.append(
@@ -159,7 +161,9 @@ class Adapting(Generic[T]):
         fresh = lora({site.path: base}, None, **options)[site.path]
         a, b = (np.array(to_host(fresh.parts[name].value)) for name in "ab")
         for index, pair in pairs.items():
-            down, up = factoring.from_peft(to_host(pair.down.fetch()), to_host(pair.up.fetch()), pair.is_embedding)
+            down, up = factoring.from_peft(
+                to_host(pair.down.fetch()), to_host(pair.up.fetch()), pair.is_embedding or None
+            )
             scale = (self.config.alpha(pair.module) / len(up)) / (alpha / rank)
             a[index][:, : len(up)], b[index][: len(up)] = down, up.astype(b.dtype) * scale
         # Factors that fit keep their rules, and are filled in place if they are Refs.

@@ -68,6 +68,7 @@ def settings(modules: list[Module], plain: list[str], whole: list[str], more: Ma
     """The config of these modules. `plain` are the paths of the other weights, and `whole` the names of saved ones."""
     (rank, alpha), _ = collections.Counter((module.rank, module.alpha) for module in modules).most_common(1)[0]
     told = [module for module in modules if module.fan_in_fan_out is not None]
+    # For any other weight the shapes tell a reader which side has the inputs.
     flags = {module.fan_in_fan_out: module.name for module in told if module.is_square}
     if len(flags) > 1:
         raise ValueError(

@@ -153,7 +153,7 @@ def test_a_tied_head_has_the_factors_only_if_the_adapter_gives_it_them(tmp_path)
     values = hp.unwrap({"nested": hp.load_adapter(base, tmp_path)})["nested"]
     close([values["embed.weight"], values["head.weight"]], [SQUARE + 3 * (B @ A).T, SQUARE])
 
-    tree = adapt(base, "embed.weight", in_axes=-1)
+    tree = adapt(base, "embed.weight")
     hp.save_adapter(tmp_path, tree)
     close([changes(tmp_path)[name] for name in ("embed", "head")], [tree["embed.weight"].value - SQUARE] * 2, 1e-4)
     close(list(hp.unwrap(hp.load_adapter(base, tmp_path)).values()), [tree["embed.weight"].value] * 2, 1e-4)

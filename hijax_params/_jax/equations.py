@@ -5,6 +5,7 @@ JAX's upgrade flags turn `checkpoint`, `custom_jvp` and `custom_vjp` into hijax 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -77,8 +78,7 @@ def bodies(equation: JaxprEqn) -> list[Body]:
     elif kind is primitives.cond_p:
         found = [(branch, range(1, count)) for branch in jaxprs]
     elif kind is primitives.scan_p:
-        shared = params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
-        found = [(params["jaxpr"], range(shared))]
+        found = [(params["jaxpr"], range(scan_counts(equation)[0]))]
     elif kind is primitives.while_p:
         split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         found = [(params["cond_jaxpr"], range(split)), (params["body_jaxpr"], range(split, end))]
@@ -92,13 +92,30 @@ def bodies(equation: JaxprEqn) -> list[Body]:
     return [Body(getattr(body, "jaxpr", body), getattr(body, "consts", ()), shared) for body, shared in found]
 
 
-def bind(equation: JaxprEqn, operands: Sequence[object]) -> list[Any]:
-    """Run one equation of a jaxpr."""
-    primitive, source = equation.primitive, equation.source_info
+@contextlib.contextmanager
+def context_of(equation: JaxprEqn) -> Iterator[None]:
+    """What is computed inside this has the source line, the names, the mesh and the metadata of `equation`."""
+    source = equation.source_info
     name_stack = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=name_stack), equation.ctx.manager:
+        yield
+
+
+def bind(equation: JaxprEqn, operands: Sequence[object]) -> list[Any]:
+    """Run one equation of a jaxpr."""
+    primitive = equation.primitive
+    with context_of(equation):
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a `scan` are constants, and how many are its carry. The rest are sliced."""
+    params = equation.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
 
 
 def named_axes(jaxpr: Jaxpr) -> set[Hashable]:

@@ -40,6 +40,14 @@ class BoxHandler(abc.ABC):
         """As `copy`, for the result of `hp.unwrap`, through which the model's state may go on changing."""
         return self.copy(node)
 
+    def state(self, node: Any) -> object | None:
+        """What a box that holds no parameter has in it, if a model may assign to it and no trace can carry that out."""
+        return None
+
+    def set_state(self, node: Any, state: object) -> None:
+        """Put a new `state` into `node` itself."""
+        raise NotImplementedError
+
     def link(self, tree: object) -> None:
         """Let the ties in a new `tree` find their targets, if the framework has no call that could resolve them."""
         return

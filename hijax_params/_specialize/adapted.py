@@ -1,0 +1,131 @@
+"""A weight plus a low-rank change. The operand goes through one factor and then the other, and they never meet.
+
+Both factors are parts in the sense of `moves`, with the rank as one more axis: the change is `(a * b).sum(-1)`. So
+nothing here depends on which axes are inputs, outputs or layers.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.sharding import explicit_spec, with_spec
+from .._jax.types import Shape
+from ..derived._lora import Lora
+from .moves import Cast, Move, Reshape, Transpose
+from .products import Labelled, Product, widest
+from .structure import Structure, Value, dense, moved, moved_anyhow, node, static, trained_layers
+
+_RANK = -1  # the label of the factors' last axis
+
+
+@node
+class Adapted(Structure):
+    base: Value
+    a: Value
+    b: Value
+    scale: float = static()
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
+
+    def dense(self) -> jax.Array:
+        def change(a: jax.Array, b: jax.Array) -> jax.Array:
+            axes, dtype = tuple(range(len(self.shape))), widest(a.dtype, b.dtype)
+            return self.scale * self._labelled(a).times(self._labelled(b), axes, "highest", dtype).ordered(axes)
+
+        base = dense(self.base)
+        return _sum(base, with_spec(change, explicit_spec(base), dense(self.a), dense(self.b)))
+
+    def moved(self, move: Move) -> Adapted | None:
+        for_a, for_b = (move.for_part(self.shape, factor.shape) for factor in (self.a, self.b))
+        if for_a is None or for_b is None or (base := moved(self.base, move)) is None:
+            return None
+        if isinstance(move, Cast):  # the factors keep their precision
+            return Adapted(base, self.a, self.b, self.scale)
+        return Adapted(base, moved_anyhow(self.a, for_a), moved_anyhow(self.b, for_b), self.scale)
+
+    def trained_layers(self) -> list[np.ndarray]:
+        return trained_layers(self.shape[0], self.base, self.a, self.b)
+
+    def product(self, product: Product, other: jax.Array) -> jax.Array | None:
+        if not (product.is_dot or self._convolves(product)) or (base := product.with_value(self.base, other)) is None:
+            return None
+        change = functools.partial(self._dot if product.is_dot else self._convolution, product)
+        return _sum(base, with_spec(change, product.spec, other, dense(self.a), dense(self.b)))
+
+    def _axes(self, factor: Value) -> tuple[int, ...]:
+        """Those of the weight that `factor` has."""
+        return tuple(axis for axis, size in enumerate(self.shape) if factor.shape[axis] == size)
+
+    def _labelled(self, factor: jax.Array) -> Labelled:
+        axes = self._axes(factor)
+        return Labelled(jax.lax.squeeze(factor, [i for i in range(len(self.shape)) if i not in axes]), (*axes, _RANK))
+
+    def _dot(self, product: Product, other: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        _, labels, result = product.labels
+        x, factors = Labelled(other, labels), (self._labelled(a), self._labelled(b))
+        sizes = {
+            label: size for each in (x, *factors) for label, size in zip(each.labels, each.array.shape, strict=True)
+        }
+
+        def cost(order: tuple[Labelled, ...]) -> int:
+            first, second = {*labels, *order[0].labels}, set(order[1].labels)
+            return sum(math.prod(map(sizes.__getitem__, step)) for step in (first, first & {*result} | second))
+
+        first, second = min(factors, factors[::-1], key=cost)
+        options = product.params["precision"], widest(other.dtype, a.dtype, b.dtype, product.dtype)
+        narrow = x.times(first, {*result, *second.labels}, *options)
+        return narrow._replace(array=self.scale * narrow.array).times(second, result, *options).ordered(result)
+
+    def _mixer(self, features: int) -> int | None:
+        """Which factor of a kernel varies along the axis `features` alone, while the other does not."""
+        varying = [{axis for axis in self._axes(factor) if self.shape[axis] > 1} for factor in (self.a, self.b)]
+        return next((i for i in (0, 1) if varying[i] <= {features} and features not in varying[1 - i]), None)
+
+    def _convolves(self, product: Product) -> bool:
+        params = product.params
+        is_plain = product.position == params["feature_group_count"] == params["batch_group_count"] == 1
+        return is_plain and any(self._mixer(axis) is not None for axis in params["dimension_numbers"].rhs_spec[:2])
+
+    def _convolution(self, product: Product, other: jax.Array, *factors: jax.Array) -> jax.Array:
+        """A convolution with `rank` features on one side, and a matrix that mixes those."""
+        numbers, dtype = product.params["dimension_numbers"], widest(other.dtype, *(x.dtype for x in factors))
+        features, which = next((i, self._mixer(i)) for i in numbers.rhs_spec[:2] if self._mixer(i) is not None)
+        assert which is not None
+        matrix = self.scale * factors[which].reshape(self.shape[features], -1)
+        kernel = jnp.swapaxes(factors[1 - which], features, -1)[..., 0].astype(dtype)
+
+        def convolved(x: jax.Array) -> jax.Array:
+            return product(kernel, x.astype(dtype), preferred_element_type=dtype, out_sharding=None)
+
+        def mixed(x: jax.Array, axis: int, matrix: jax.Array) -> jax.Array:
+            result = jax.lax.dot_general(x, matrix, (([axis], [0]), ([], [])), product.params["precision"], dtype)
+            return jnp.moveaxis(result, -1, axis)
+
+        if features == numbers.rhs_spec[0]:
+            return mixed(convolved(other), numbers.out_spec[1], matrix.T)
+        return convolved(mixed(other, numbers.lhs_spec[1], matrix))
+
+
+def _sum(base: jax.Array, change: jax.Array) -> jax.Array:
+    dtype = widest(base.dtype, change.dtype)
+    return (base.astype(dtype) + change.astype(dtype)).astype(base.dtype)
+
+
+def adapted(formula: Lora, a: Value, b: Value, base: Value) -> Adapted:
+    shape, stacked, rank = base.shape, len(a.shape) - 2, a.shape[-1]
+
+    def spread(factor: Value, axes: tuple[int, ...]) -> Value:
+        own = (size if axis < stacked or axis - len(shape) in axes else 1 for axis, size in enumerate(shape))
+        return moved_anyhow(factor, Reshape((*own, rank)))
+
+    b = moved_anyhow(b, Transpose((*range(stacked), stacked + 1, stacked)))
+    return Adapted(
+        base, spread(a, formula.in_axes), spread(b, formula.out_axes(len(shape) - stacked)), formula.alpha / rank
+    )

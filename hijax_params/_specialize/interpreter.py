@@ -1,0 +1,112 @@
+"""Running a jaxpr in which some values are structures.
+
+An equation with no structure among its operands runs as it is. Any other goes to the rule for its primitive. If there
+is none, or it returns None, the operands are computed, so nothing that an equation does can be bypassed by accident.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from .._jax import equations, programs
+from .._jax.equations import Body, Operation
+from .._jax.tracing import current_trace, trace_of
+from .._jax.types import T
+from . import report
+from .structure import Structure, Value, dense
+
+
+class Tracked:
+    """A structure in a running program, and the path of the weight that it came from."""
+
+    def __init__(self, structure: Structure, path: str, compute: Callable[[JaxprEqn | None], jax.Array] | None = None):
+        """`compute` makes the array from that of an earlier value, which is then computed only once for both."""
+        self.structure, self.path, self.trace = structure, path, current_trace()
+        self.array: jax.Array | None = None
+        self._compute = compute
+
+    def computed(self, reader: JaxprEqn | None) -> jax.Array:
+        """The array. It is made once and in this value's own trace, so before any loop that `reader` is in."""
+        if self._compute is None and not self.structure.is_free:
+            report.fell_back(self.path, self.structure.shape, reader)
+        if self.array is None:
+            with programs.in_trace(self.trace):
+                self.array = self._compute(reader) if self._compute else self.structure.dense()
+        return self.array
+
+
+Slot: TypeAlias = jax.Array | Tracked
+Rule = Callable[[JaxprEqn, list[Slot]], Sequence[Slot] | None]
+RULES: dict[Operation, Rule] = {}
+
+
+def rule(*operations: Operation) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operations, function))
+        return function
+
+    return register
+
+
+def tracked(value: Value, path: str) -> Slot:
+    return Tracked(value, path) if isinstance(value, Structure) else value
+
+
+def untracked(slot: Slot) -> Value:
+    return slot.structure if isinstance(slot, Tracked) else slot
+
+
+def computed(tree: Any, reader: JaxprEqn | None = None) -> Any:
+    """`tree` with arrays in the place of its structures, for the equation `reader`."""
+    return jax.tree.map(lambda x: x.computed(reader) if isinstance(x, Tracked) else x, tree)
+
+
+def evaluate(body: Body, operands: Sequence[Slot]) -> list[Slot]:
+    jaxpr = body.jaxpr
+    values: dict[object, Any] = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*body.constants, *operands], strict=True))
+    last_reader = {id(var): equation for equation in jaxpr.eqns for var in equation.invars}
+    last_reader.update(dict.fromkeys(map(id, jaxpr.outvars)))  # type: ignore[arg-type]
+
+    def read(atoms: Sequence[object]) -> list[Slot]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _results(equation, read(equation.invars)), strict=True))
+        for var in equation.invars:  # outside jit, these are arrays that take memory
+            if last_reader[id(var)] is equation and not isinstance(var, Literal):
+                values.pop(var, None)
+    return read(jaxpr.outvars)
+
+
+def _results(equation: JaxprEqn, operands: list[Slot]) -> Sequence[Slot]:
+    if not any(isinstance(x, Tracked) for x in operands):
+        return equations.bind(equation, operands)
+    results = None
+    if function := RULES.get(equations.operation(equation)):
+        with equations.context_of(equation):
+            results = function(equation, operands)
+    return equations.bind(equation, computed(operands, equation)) if results is None else results
+
+
+def call(function: Callable[..., T], operands: Sequence[Slot], finish: Callable[[list[Slot]], Any] = list) -> T:
+    """`function(*operands)`, traced with arrays in the place of the structures. Its result may have structures too.
+
+    Only those are arguments of the trace, so that all else reaches `function`, and comes back from it, as it is.
+    `finish` gets the leaves of the result that were traced.
+    """
+    places = [i for i, x in enumerate(operands) if isinstance(x, Tracked)]
+    found: dict[str, Any] = {}
+
+    def flat(*arrays: jax.Array) -> list[jax.Array]:
+        given = dict(zip(places, arrays, strict=True))
+        leaves, found["treedef"] = jax.tree.flatten(function(*(given.get(i, x) for i, x in enumerate(operands))))
+        found["leaves"] = [None if trace_of(x) is current_trace() else x for x in leaves]
+        return [x for x in leaves if trace_of(x) is current_trace()]
+
+    body = programs.traced(flat, [jax.eval_shape(dense, untracked(operands[i])) for i in places])
+    results = iter(finish(evaluate(body, [operands[i] for i in places])))
+    return found["treedef"].unflatten(next(results) if x is None else x for x in found["leaves"])

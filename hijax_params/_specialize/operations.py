@@ -1,0 +1,176 @@
+"""The rules for single operations: each reads an equation as moves or as a product, and asks the structure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, primitives
+from jax.lax import GatherScatterMode
+from jax.sharding import NamedSharding
+
+from .._jax import equations, programs
+from .._rules.hold import hold
+from . import moves, report
+from .interpreter import Slot, Tracked, computed, rule, tracked
+from .moves import Move
+from .products import Product
+from .structure import Value, dense, moved
+
+Reading = Callable[..., Sequence[Move] | None]  # from the types before and after, the other operands and the params
+
+
+def _after(value: Value | None, steps: Sequence[Move]) -> Value | None:
+    for move in steps:
+        value = None if value is None else moved(value, move)
+    return value
+
+
+def _types(equation: JaxprEqn) -> tuple[Any, Any]:
+    return equation.invars[0].aval, equation.outvars[0].aval
+
+
+def _followed(equation: JaxprEqn, source: Tracked, steps: Sequence[Move]) -> Slot | None:
+    before, after = _types(equation)
+    if not after.size or (value := _after(source.structure, steps)) is None:
+        return None
+    if isinstance(value, jax.Array) or after.size < before.size or len(equation.invars) + len(equation.outvars) > 2:
+        return tracked(value, source.path)
+    return Tracked(value, source.path, lambda reader: equations.bind(equation, [source.computed(reader)])[0])
+
+
+def _move(*operations: equations.Operation) -> Callable[[Reading], Reading]:
+    def register(reading: Reading) -> Reading:
+        @rule(*operations)
+        def follow(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
+            source, *others = operands
+            steps = reading(*_types(equation), *others, **equation.params) if isinstance(source, Tracked) else None
+            result = None if steps is None else _followed(equation, source, steps)  # type: ignore[arg-type]
+            return None if result is None else [result]
+
+        return reading
+
+    return register
+
+
+def _reshape(after: Any) -> Move:
+    return moves.Reshape(after.shape, tuple(after.sharding.spec))
+
+
+@_move(primitives.transpose_p)
+def _transpose(before: Any, after: Any, permutation: Sequence[int]) -> list[Move]:
+    return [moves.Transpose(tuple(permutation))]
+
+
+@_move(primitives.reshape_p, primitives.squeeze_p, primitives.broadcast_in_dim_p)
+def _same_entries(before: Any, after: Any, **params: Any) -> list[Move] | None:
+    order = params["dimensions"] if "new_sizes" in params else None
+    return [*([moves.Transpose(tuple(order))] if order else []), _reshape(after)] if before.size == after.size else None
+
+
+@_move(primitives.convert_element_type_p)
+def _convert(before: Any, after: Any, **params: object) -> list[Move] | None:
+    """A cast to fewer than 16 bits, or to integers, is there for its rounding."""
+    keeps_numbers = after.dtype.itemsize >= 2 and any(
+        all(jnp.issubdtype(x.dtype, kind) for x in (before, after)) for kind in (jnp.floating, jnp.complexfloating)
+    )
+    return (
+        [moves.Cast(after.dtype)]
+        if keeps_numbers and not after.weak_type and before.sharding == after.sharding
+        else None
+    )
+
+
+@_move(primitives.copy_p)
+def _copy(before: Any, after: Any) -> list[Move]:
+    return []
+
+
+@_move(programs.stop_gradient_p)
+def _stop_gradient(before: Any, after: Any) -> list[Move]:
+    return [moves.StopGradient()]
+
+
+@_move(programs.pvary_p)
+def _vary(before: Any, after: Any, axes: Sequence[str], **params: object) -> list[Move]:
+    return [moves.Vary(tuple(axes))]
+
+
+@_move(primitives.sharding_constraint_p)
+def _constraint(before: Any, after: Any, sharding: object, layout: object, **params: object) -> list[Move] | None:
+    return [moves.Constrain(sharding, False)] if isinstance(sharding, NamedSharding) and layout is None else None
+
+
+@_move(programs.reshard_p)
+def _reshard(before: Any, after: Any, **params: object) -> list[Move] | None:
+    return [moves.Constrain(after.sharding, True)] if before.sharding.mesh == after.sharding.mesh else None
+
+
+@_move(primitives.slice_p)
+def _slice(before: Any, after: Any, start_indices: Any, limit_indices: Any, strides: Any) -> list[Move] | None:
+    ends = zip(start_indices, limit_indices, strict=True)
+    steps: list[Move] = [moves.Slice(i, *pair) for i, pair in enumerate(ends) if after.shape[i] < before.shape[i]]
+    return steps if strides is None or set(strides) == {1} else None
+
+
+@_move(primitives.dynamic_slice_p)
+def _dynamic_slice(before: Any, after: Any, *starts: jax.Array, slice_sizes: Sequence[int]) -> list[Move]:
+    return [moves.DynamicSlice(i, starts[i], size) for i, size in enumerate(slice_sizes) if size < before.shape[i]]
+
+
+@rule(programs.split_p, programs.unstack_p)
+def _split(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
+    axis, types = equation.params["axis"], [var.aval for var in equation.outvars]
+    ends = np.cumsum([0, *equation.params.get("sizes", [1] * len(types))]).tolist()
+    pieces = [
+        _after(operands[0].structure, [moves.Slice(axis, start, stop), _reshape(after)]) if stop > start else None
+        for start, stop, after in zip(ends, ends[1:], types, strict=False)
+    ]
+    return None if any(x is None for x in pieces) else [tracked(x, operands[0].path) for x in pieces]  # type: ignore[arg-type]
+
+
+@rule(primitives.gather_p)
+def _lookup(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
+    """A gather of whole slices along one axis."""
+    (source, indices), (before, after), params = operands, _types(equation), equation.params
+    numbers, sizes, mode = params["dimension_numbers"], params["slice_sizes"], params["mode"]
+    cut = [axis for axis, size in enumerate(sizes) if size != before.shape[axis]]
+    if len(cut) != 1 or sizes[cut[0]] != 1 or cut[0] not in numbers.start_index_map or numbers.operand_batching_dims:
+        return None
+    (axis,), indices = cut, jnp.asarray(indices, jnp.int32 if indices.dtype.itemsize < 4 else indices.dtype)
+    last = np.array([before.shape[i] - sizes[i] for i in numbers.start_index_map], indices.dtype)
+    clipped = jnp.clip(indices, 0, last.reshape(*[1] * (indices.ndim - 1), -1))
+
+    # Where each axis of the lookup is in the result. One of size 1 may have been dropped.
+    batch = [i for i in range(after.ndim) if i not in numbers.offset_dims]
+    kept = (i for i in range(before.ndim) if i not in numbers.collapsed_slice_dims)
+    offsets = dict(zip(kept, numbers.offset_dims, strict=True))
+    places = [*map(offsets.get, range(axis)), *batch, *map(offsets.get, range(axis + 1, before.ndim))]
+    spec = tuple(None if place is None else after.sharding.spec[place] for place in places)
+    rows = moved(source.structure, moves.Take(axis, clipped[..., numbers.start_index_map.index(axis)], spec))
+    if rows is None:
+        return None
+    report.made_cheap(source.path, "lookup")
+    result = dense(rows).transpose(sorted(range(len(places)), key=lambda i: places[i] or 0)).reshape(after.shape)
+    in_range = jnp.expand_dims((clipped == indices).all(-1), numbers.offset_dims)
+    if mode is GatherScatterMode.FILL_OR_DROP:
+        return [jnp.where(in_range, result, jnp.asarray(params["fill_value"], after.dtype))]
+    return [result if mode is GatherScatterMode.CLIP else hold(result, in_range)]  # a scatter drops what is outside
+
+
+@rule(primitives.dot_general_p, primitives.conv_general_dilated_p)
+def _product(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
+    weights = {i: x for i, x in enumerate(operands) if isinstance(x, Tracked)}
+    position = max(weights, key=lambda i: (not weights[i].structure.is_free, math.prod(weights[i].structure.shape), i))
+    weight, (_, after) = weights[position], _types(equation)
+    if after.sharding.spec.unreduced or after.sharding.spec.reduced or not jnp.issubdtype(after.dtype, jnp.inexact):
+        return None
+    other = jnp.asarray(computed(operands[1 - position], equation))
+    if (result := weight.structure.product(Product.of(equation, position), other)) is None:
+        return None
+    report.made_cheap(weight.path, programs.name_of(equation))
+    return [result]

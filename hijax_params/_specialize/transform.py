@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,8 +52,8 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
     @functools.wraps(fn, updated=())
     def specialized(*args: object, **kwargs: object) -> T:
         result, changes = _run(fn, args, kwargs)
-        for site, state in changes:
-            box_for(site.node).set_state(site.node, state)  # type: ignore[union-attr]
+        for site, plain in changes.items():
+            box_for(site.node).assign(site.node, plain)  # type: ignore[union-attr]
         return result
 
     def explain(*args: object, **kwargs: object) -> None:
@@ -71,28 +72,32 @@ def _as_array(leaf: object) -> object:
     return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
 
-def _state(node: object) -> object | None:
-    box = box_for(node)
-    return None if box is None else box.state(node)
+def _plain(site: Site) -> object | None:
+    box = None if site.is_parameter else box_for(site.node)
+    return box and box.plain(site.node)
 
 
-def _run(
-    fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]
-) -> tuple[T, list[tuple[Site, Any]]]:
-    """The result, and the new contents of each box that `fn` has assigned to."""
+def _is_same(box: object, other: object) -> bool:
+    leaves, other_leaves = jax.tree.leaves(box), jax.tree.leaves(other)
+    return len(leaves) == len(other_leaves) and all(map(operator.is_, leaves, other_leaves))
+
+
+def _run(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[T, dict[Site, object]]:
+    """The result, and what has become of each box that `fn` has assigned to."""
     sites = Sites({str(i): arg for i, arg in enumerate(args)} | dict(kwargs))
     weights = sites.distinct(site for site in sites.weights if isinstance(site.leaf, Param | Derived))
-    boxes = sites.distinct(site for site in sites.all if not site.is_parameter and _state(site.node) is not None)
-    before = {site: _state(site.node) for site in boxes}
+    boxes = [(site, plain) for site in sites.distinct(sites.all) if (plain := _plain(site)) is not None]
 
     def on_arrays(*arrays: jax.Array) -> tuple[T, dict[int, object]]:
+        tree = sites.map(dict(zip(weights, arrays, strict=True)).__getitem__, weights, as_view=True)
         # A box refuses an assignment from a trace that it was not made in, so `fn` gets new ones.
-        contents = dict(zip(weights, arrays, strict=True)) | before
-        tree = sites.map(contents.__getitem__, contents, as_view=True)
-        copies = {site.path: site.node for site in Sites(tree).all} if boxes else {}
+        new = {site.identity: jax.tree.map(lambda leaf: leaf, plain) for site, plain in boxes}
+        if new:
+            view = Sites(tree)
+            tree = view.unflatten(new.get(site.identity, site.node) for site in view.all)
         result = fn(*(tree[str(i)] for i in range(len(args))), **{name: tree[name] for name in kwargs})
-        after = {i: _state(copies[site.path]) for i, site in enumerate(boxes)}
-        return result, {i: state for i, state in after.items() if state is not before[boxes[i]]}
+        after = ((new[site.identity], plain) for site, plain in boxes)
+        return result, {i: box for i, (box, before) in enumerate(after) if not _is_same(box, before)}
 
     result, changes = call(on_arrays, list(map(StructureReader(sites).value, weights)), computed)
-    return result, [(boxes[i], state) for i, state in changes.items()]
+    return result, {boxes[i][0]: box for i, box in changes.items()}

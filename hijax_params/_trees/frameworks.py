@@ -40,12 +40,12 @@ class BoxHandler(abc.ABC):
         """As `copy`, for the result of `hp.unwrap`, through which the model's state may go on changing."""
         return self.copy(node)
 
-    def state(self, node: Any) -> object | None:
-        """What a box that holds no parameter has in it, if a model may assign to it and no trace can carry that out."""
+    def plain(self, node: Any) -> object | None:
+        """A copy of a mutable box that holds no parameter, as an ordinary pytree of arrays. None if it is immutable."""
         return None
 
-    def set_state(self, node: Any, state: object) -> None:
-        """Put a new `state` into `node` itself."""
+    def assign(self, node: Any, plain: Any) -> None:
+        """Give `node` itself what a model has made of `self.plain(node)`."""
         raise NotImplementedError
 
     def link(self, tree: object) -> None:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
+from .._jax.closure import abandon_traces
+from .._jax.tracing import current_trace
 from .._jax.types import Booleans, T
 from .._rules.hold import hold
 from .._trees.sites import Sites, Where
@@ -22,8 +24,6 @@ from .fitting import fit, misfit
 from .lifted import Lifted
 from .names import Kind, Name, Named, Names
 from .rule import Arrays, pulling, with_rule
-
-Around = Callable[[Callable[[], Any]], Any]  # runs one attempt
 
 
 class _Trace(NamedTuple):
@@ -66,19 +66,19 @@ class Call:
         lifted = self.traces[0].lifted
         return lifted.body.extra(lifted.values, self._arrays)
 
-    def output(self, rule: Rule[T], around: Around = lambda attempt: attempt()) -> T:
+    def output(self, rule: Rule[T]) -> T:
         """The rule's output, with its derivative. The assignments of `fn` to Refs happen here."""
 
         def attempt(apply: Apply, params: Arrays) -> T:
             known = [x for trace in self.traces for x in trace.lifted.values]
             return with_rule(functools.partial(rule, apply), params, self._arrays, self.signature, known)
 
-        output, lifted = self._repeat(attempt, around), self.traces[0].lifted
+        output, lifted = self._repeat(attempt), self.traces[0].lifted
         if lifted.body.writes:
             lifted.commit(lifted.body.whole(*jax.lax.stop_gradient((lifted.values, self._arrays)))[1])
         return output
 
-    def run_untraced(self, rule: Rule[object], around: Around) -> None:
+    def run_untraced(self, rule: Rule[object]) -> None:
         """Run the rule, and its backward function on zeros, so that they can create a framework's variables."""
 
         def attempt(apply: Apply, params: Arrays) -> None:
@@ -86,14 +86,14 @@ class Call:
             _, pull, example = pulling(functools.partial(rule, apply), params, arrays, self.signature)
             pull(list(map(jnp.zeros_like, example)))
 
-        self._repeat(attempt, around)
+        self._repeat(attempt)
 
-    def _repeat(self, attempt: Callable[[Apply, Arrays], T], around: Around) -> T:
+    def _repeat(self, attempt: Callable[[Apply, Arrays], T]) -> T:
         reached = -1
         while True:
             apply = Apply(self)
             try:
-                return around(functools.partial(attempt, apply, apply._params))
+                return attempt(apply, apply._params)
             except _Missing as missing:
                 if missing.apply is not apply:  # it is that of a call around this one
                     raise
@@ -119,7 +119,7 @@ class Apply:
 
     def __init__(self, call: Call) -> None:
         self.static, self.keywords = tuple(call.arguments.static.values()), dict(call.arguments.keywords)
-        self._call, self._is_running, self._uses = call, True, 0
+        self._call, self._trace, self._is_running, self._uses = call, current_trace(), True, 0
         # An array that several traces use is one entry, which is held where all of them hold it.
         entries: dict[Hashable, list[tuple[_Trace, int]]] = {}
         for trace in call.traces:
@@ -181,6 +181,7 @@ class Apply:
     def _miss(self, make: Callable[[], None]) -> NoReturn:
         if not self._is_running:
             raise TypeError("apply takes new shapes and keywords, and finds its paths, only while its rule runs.")
+        abandon_traces(self._trace)
         raise _Missing(self, make)
 
 

@@ -24,17 +24,21 @@ from .lifted import Body, Lifted, is_inexact
 Arrays = list[jax.Array]
 
 
+def checked(result: tuple[T, Callable[[Any], object]]) -> tuple[T, Callable[[Any], object]]:
+    """What a rule returned."""
+    if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
+        raise TypeError(
+            f"the rule must return (output, backward), as jax.vjp does, but it returned {describe(result)}."
+        )
+    return result
+
+
 def pulling(
     rule: Rule[T], params: Arrays, arrays: Arrays, signature: Signature
 ) -> tuple[T, Callable[..., Any], Arrays]:
     """Call `rule`. Returns its output, its backward function on lists of arrays, and an example of such a list."""
     inputs = (params, *signature.filled(arrays)[0])
-    result = rule(list(params), *inputs[1:])
-    if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
-        raise TypeError(
-            f"the rule must return (output, backward), as jax.vjp does, but it returned {describe(result)}."
-        )
-    output, backward = result
+    output, backward = checked(rule(list(params), *inputs[1:]))
     leaves, treedef = jax.tree.flatten(output)
 
     def pull(cotangents: Arrays) -> tuple[Arrays, Arrays]:

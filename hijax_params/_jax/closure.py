@@ -17,7 +17,7 @@ from jax._src.state import types as state_types
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
 
 from . import equations
-from .tracing import is_ref
+from .tracing import current_trace, is_ref, outwards
 
 
 def split_aux(result: object, has_aux: bool, what: str = "loss") -> tuple[Any, Any]:
@@ -27,6 +27,18 @@ def split_aux(result: object, has_aux: bool, what: str = "loss") -> tuple[Any, A
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"with has_aux=True, the function must return a pair ({what}, aux).")
     return result[0], result[1]
+
+
+def abandon_traces(inside: object) -> None:
+    """Call this before raising an exception that is caught further out, where the trace `inside` runs.
+
+    JAX never frees the constants of a trace that an exception has ended.
+    """
+    traces = list(outwards(current_trace()))
+    for trace in traces[: traces.index(inside)] if inside in traces else ():
+        for each in (trace, getattr(trace, "tangent_trace", None)):
+            if isinstance(each, partial_eval.DynamicJaxprTrace):
+                each.invalidate()
 
 
 class Closure:
@@ -114,8 +126,9 @@ def _refuse_unreachable_refs(jaxpr: Jaxpr) -> None:
         if _takes_refs(equation):
             if equations.brings_its_own_derivative(equation):
                 raise TypeError(
-                    "a function with a derivative of its own, as under custom_vjp, closes over a Ref or a Param with "
-                    'storage="ref", and JAX cannot differentiate that. Read `p.value` outside, and use the array.'
+                    "a function with a derivative of its own (custom_vjp_call, custom_jvp_call or a linear solve) "
+                    'closes over a Ref or a Param with storage="ref", and JAX cannot differentiate that. '
+                    "Read `p.value` outside, and use the array."
                 )
             for inner in equations.inner_jaxprs(equation):
                 _refuse_unreachable_refs(inner)

@@ -126,7 +126,8 @@ def _new_raw(param: Param, value: jax.Array, held: bool) -> jax.Array:
     if jnp.shape(value) != param.shape:
         raise ValueError(f"set_params got the shape {jnp.shape(value)}, but the parameter has the shape {param.shape}.")
     value, rules = in_dtype(read(value), param.dtype), rules_of(param)
-    if rules.bounds is not None:  # an average of two numbers inside them can be outside by rounding
-        value = jnp.clip(value, *(np.broadcast_to(end, param.shape) for end in rules.bounds.ends(value)))
-    raw = raw_for(value, rules, is_saved=True)
+    if rules.bounds is None:
+        raw = raw_for(value, rules, is_saved=True)
+    else:  # an average of two numbers inside them can be outside by rounding
+        raw = jnp.clip(value, *(np.broadcast_to(end, param.shape) for end in rules.bounds.ends(value)))
     return raw if held or pattern_of(param) is None else jnp.where(param.trainable, raw, param.raw)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,10 +16,13 @@ import haiku as hk
 import jax
 
 from .._implicit import Arguments, Call, Name, Rule, decorate, named_in
+from .._implicit.rule import checked
 from .._jax.tracing import is_live
 from .._jax.types import T
-from .._param import Param, pattern_of
+from .._param import Derived, Param, pattern_of
 from .._rules.hold import hold
+from .._rules.rules import NOTHING
+from .._trees.frozen_layers import is_frozen_layer
 from ._rehearsal import Footprint, discarding, prepare, trace
 from ._run import NextGetter, Run, inside
 from ._slots import SLOTS
@@ -50,24 +54,27 @@ class _HaikuCall:
     def __init__(self, fn: Callable[..., object], arguments: Arguments) -> None:
         self._fn, self._for_real = fn, functools.partial(arguments.call, fn, *arguments.args)
         self._footprints: list[Footprint] = []  # of each trace of `fn`. The first is that of the call
-        self._read: dict[str, jax.Array] = {}
-        self._of_rule, self._rule_draws, self._writes_refs = Footprint(), False, False
+        self._read: weakref.WeakValueDictionary[str, jax.Array] = weakref.WeakValueDictionary()
+        self._stages = Footprint(), Footprint()  # of the rule, and of its backward
+        self._rule_draws = self._writes_refs = False
         prepare(self._for_real)
         self._call = Call(self._rehearse, arguments, self._named)
         self._keys_afterwards = self._call.aux()
 
     def output(self, rule: Rule[T]) -> T:
-        output = self._call.output(rule, functools.partial(discarding, self._after_fn))
-        if self._of_rule.created:  # a trace cannot create them for good
-            self._call.run_untraced(rule, lambda attempt: hk.switch(0, [lambda: self._after_fn(attempt)]))
-            output = self._call.output(rule, functools.partial(discarding, self._after_fn))
+        rehearsed = self._staged(rule, discarding)
+        output = self._call.output(rehearsed)
+        if any(stage.created for stage in self._stages):  # a trace cannot create them for good
+            self._call.run_untraced(self._staged(rule, lambda run: hk.switch(0, [run])))
+            output = self._call.output(rehearsed)
         if self._footprints[0].assigned or self._writes_refs:
             self._for_real()
         else:
             self._skip_fn()
-        self._of_rule.take_names()
-        if self._rule_draws:
-            hk.next_rng_key()
+        for stage in self._stages:
+            stage.take_names()
+            if self._rule_draws:
+                hk.next_rng_key()
         return output
 
     def _rehearse(self, /, *args: object, **keywords: object) -> tuple[object, object]:
@@ -86,23 +93,43 @@ class _HaikuCall:
         """Params were read on the way into `apply`. Under `jax.vjp(apply, ...)` the rule must see their zeros too."""
         run = Run.current()
         param = run and run.given(context)
-        self._read[context.full_name] = value
-        return next_getter(hold(value, pattern_of(param)) if isinstance(param, Param) else value)
+        if isinstance(value, jax.Array):
+            self._read[context.full_name] = value
+        if isinstance(param, Param):
+            return next_getter(hold(value, pattern_of(param)))
+        return next_getter(hold(value, NOTHING) if isinstance(param, Derived) and is_frozen_layer(param, ()) else value)
 
     def _skip_fn(self) -> None:
         self._footprints[0].take_names()
         if self._keys_afterwards is not None:
             hk.replace_rng_sequence_state(self._keys_afterwards)
 
-    def _after_fn(self, attempt: Callable[[], T]) -> T:
-        """Run the rule. All its keys come from one, as those that a trace draws cannot be passed on."""
+    def _staged(self, rule: Rule[T], on_copy: Callable[[Callable[[], None]], None]) -> Rule[T]:
+        """`rule`, with itself and its backward each run by `on_copy`, on a copy of Haiku's frame."""
+
+        def stage(number: int, function: Callable[..., object], *args: object) -> Any:
+            results = []
+            on_copy(lambda: results.append(self._run_stage(number, functools.partial(function, *args))))
+            return results.pop()
+
+        def staged(*args: object) -> tuple[T, Callable[[Any], object]]:
+            output, backward = checked(stage(0, rule, *args))
+            return output, functools.partial(stage, 1, backward)
+
+        return staged
+
+    def _run_stage(self, number: int, function: Callable[[], T]) -> T:
+        """All the keys of a stage come from one, as those that a trace draws cannot be passed on."""
         self._skip_fn()
-        key = hk.maybe_next_rng_key()
-        with self._of_rule.noted(), contextlib.nullcontext() if key is None else hk.with_rng(key):
+        for earlier in self._stages[:number]:
+            earlier.take_names()
+            hk.maybe_next_rng_key()
+        key, stage = hk.maybe_next_rng_key(), self._stages[number]
+        with stage.noted(), contextlib.nullcontext() if key is None else hk.with_rng(key):
             before = _present_key()
-            result = attempt()
+            result = function()
             self._rule_draws |= before is not _present_key()
-        for path in self._of_rule.assigned:
+        for path in stage.assigned:
             raise TypeError(f"the rule or its backward sets the state {path!r}, which would be lost. Set it in `fn`.")
         return result
 
@@ -111,9 +138,9 @@ class _HaikuCall:
         yield from named_in({path: x for path, x in self._read.items() if is_live(x)}, "param")
         yield from named_in(hk.get_params(), "param")
         state, run = discarding(_current_state), Run.current()
-        if run is not None and SLOTS in state:  # a parameter with a slot is read anew, from that and its other parts
-            yield from named_in(state.pop(SLOTS), "param")
-            yield from named_in(run.params, "param")
+        if run is not None and run.training is not None:  # what has a slot is read anew, from that and its other parts
+            yield from named_in(state.pop(SLOTS, {}), "param")
+            yield from named_in(run.training.entries.nodes, "param")
         yield from named_in(state, "state")
 
 

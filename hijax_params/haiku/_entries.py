@@ -7,14 +7,14 @@ parts and whatever it is tied to.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 
 from .._jax.types import T
-from .._param import Param, rules_of
+from .._param import Derived, Param, Tie, rules_of
 from .._trees.edits import unwrap
-from .._trees.sites import Sites
+from .._trees.sites import Site, Sites
 from ._run import Bundles, Leaf
 
 
@@ -48,30 +48,45 @@ class Entries:
 
     def __init__(self, params: Bundles) -> None:
         self._params = params
+        self._walked: dict[str, list[Site]] = {}
 
     @functools.cached_property
     def nodes(self) -> dict[str, object]:
         return by_path(self._params)
 
     @functools.cached_property
-    def _own(self) -> dict[str, dict[str, Leaf]]:
-        return {path: {s.path: s.leaf for s in Sites({path: x}).parameters} for path, x in self.nodes.items()}
-
-    @functools.cached_property
     def leaves(self) -> dict[str, Leaf]:
-        return {path: leaf for own in self._own.values() for path, leaf in own.items()}
+        return {part: leaf for path in self.nodes for part, leaf in self.parts(path).items()}
+
+    def entry_of(self, path: str) -> str:
+        """The entry that `path` lies in, or "" if there is none."""
+        while path and path not in self.nodes:
+            path = path.rpartition("/")[0]
+        return path
+
+    def _sites(self, path: str) -> list[Site]:
+        """Those at or below `path` in one entry: of its leaves, and of its Derived."""
+        entry = self.entry_of(path)
+        if entry not in self._walked:
+            sites = Sites({entry: self.nodes.get(entry)})
+            self._walked[entry] = [*sites.parameters, *sites.derived]
+        return [site for site in self._walked[entry] if f"{site.path}/".startswith(f"{path}/")]
 
     def parts(self, path: str) -> dict[str, Leaf]:
-        """The leaves that lie in an entry."""
-        return self._own.get(path, {})
+        """The leaves that lie at or below `path` in one entry."""
+        return {site.path: site.leaf for site in self._sites(path) if not isinstance(site.leaf, Derived)}
 
-    def _linked(self, path: str) -> list[str]:
-        """An entry, and those that it is tied to."""
-        return [path]
+    def targets(self, path: str) -> list[str]:
+        """What the ties in an entry point to, and the ties in those. `unwrap` refuses a missing one or a cycle."""
+        found = [path]
+        for each in found:
+            ties = [site for site in self._sites(each) if isinstance(getattr(site.leaf, "fn", None), Tie)]
+            found += {site.leaf.fn.target(site.path) for site in ties}.difference(found)
+        return sorted(found[1:])
 
-    def sources(self, path: str) -> list[str]:
+    def sources(self, path: str) -> dict[str, Leaf]:
         """The leaves that an entry is computed from."""
-        return [source for entry in self._linked(path) for source in self.parts(entry)]
+        return {part: leaf for each in (path, *self.targets(path)) for part, leaf in self.parts(each).items()}
 
     def computed_from(self, leaves: Iterable[str]) -> list[str]:
         wanted = set(leaves)
@@ -83,10 +98,15 @@ class Entries:
             part: leaf
             for path in paths
             for part, leaf in self.parts(path).items()
-            if part == path or not (isinstance(leaf, Param) and rules_of(leaf).frozen)
+            if part in self.nodes or not (isinstance(leaf, Param) and rules_of(leaf).frozen)
         }
 
-    def values(self, paths: Iterable[str], raws: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    def values(self, paths: Sequence[str], raws: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """The values of these entries, with `raws` in their leaves."""
-        params = nested({entry: self.nodes[entry] for path in paths for entry in self._linked(path)})
-        return by_path(unwrap(with_raws(params, raws)))
+        wanted, nodes = list(paths), {}
+        for path in wanted:
+            if (entry := self.entry_of(path)) and entry not in nodes:
+                nodes[entry] = self.nodes[entry]
+                wanted += self.targets(entry)
+        values = by_path(unwrap(with_raws(nested(nodes), raws)))
+        return {path: values[path] for path in paths}

@@ -43,6 +43,7 @@ class Claim:
     where: Where
     within: list[str]  # the modules that were given as `where`
     read: set[str] = dataclasses.field(default_factory=set)
+    only: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # of a Derived, the selected parts
     unreachable: dict[str, str] = dataclasses.field(default_factory=dict)  # by path: why it cannot be trained
 
     @classmethod
@@ -61,6 +62,9 @@ class Claim:
         depth = max((0 if module == "~" else module.count("/") + 1 for module in modules), default=-1)
         return self.where is not None, depth, bool(self.within)
 
+    def allows(self, path: str) -> bool:
+        return not self.within or any(_contains(module, path) for module in self.within)
+
     def narrow(self, entries: Entries) -> None:
         """Keep of `read` what `where` selects."""
         self.read &= entries.nodes.keys()
@@ -70,13 +74,14 @@ class Claim:
                     f"{self} has nothing to train in {module!r}: its loss reads no parameter below that name. A module "
                     "lies where it was built, so pass those that were built elsewhere too: where=[self, other]."
                 )
-        if self.within:
-            self.read = {path for path in self.read if any(_contains(module, path) for module in self.within)}
-        elif self.read and self.where is not None:
+        self.read = set(filter(self.allows, self.read))
+        if self.read and self.where is not None:
             with _paths.at(f"{self.module}/{self.name}"):
                 sites = Sites({path: entries.nodes[path] for path in self.read}).select(self.where)
             selected = {site.path for site in sites}
             self.read = {path for path in self.read if not selected.isdisjoint(entries.parts(path))}
+            parts = {path: entries.parts(path).keys() for path in self.read}
+            self.only = {path: sorted(own & selected) for path, own in parts.items() if not own <= selected}
 
 
 def _contains(module: str, path: str) -> bool:
@@ -91,6 +96,7 @@ def settle(claims: Sequence[Claim], entries: Entries) -> list[TrainingState]:
     for claim in claims:
         owned = [path for path in sorted(claim.read) if _owns(claim, path, claims)]
         _check(claim, owned)
+        owned = [part for path in owned for part in claim.only.get(path, [path])]
         optimizer = claim.tx.init(for_optimizer(entries.changeable(owned), {}))
         states.append(TrainingState(optimizer, dict.fromkeys(owned, ())))
     return states

@@ -15,7 +15,7 @@ import jax
 from .._jax import tracing
 from .._param import Param, refs_of
 from ._entries import Entries, with_raws
-from ._ownership import TrainingState
+from ._ownership import Claim, TrainingState
 from ._run import Bundles, Leaf, NextGetter, Run, inside
 from ._survey import SETTABLE
 
@@ -60,10 +60,9 @@ class Slots:
                 "the state holds parameters that train or set_params has updated, and they would be lost. After each "
                 "apply, call params, state = hijax_params.haiku.take_params(params, state)."
             )
-        self._run, self._trace, self._has_written = run, tracing.current_trace(), False
+        self._run, self.trace, self._has_written = run, tracing.current_trace(), False
         self._read_once: dict[str, jax.Array] = {}  # while a loss is differentiated, so that a hook sees the sum
         self._replaced: dict[str, jax.Array] = {}  # what that loss is differentiated with respect to
-        self._late: set[str] = set()  # the slots that `init` did not announce
         self.entries = Entries(run.params or {})
         self.calls = {
             (module, name): entry
@@ -72,9 +71,26 @@ class Slots:
             if isinstance(entry, TrainingState)
         }
         paths = [*(path for entry in self.calls.values() for path in entry.owns), *state.get(SETTABLE, ())]
-        _check_present(paths, self.entries.nodes if paths else ())
+        _check_present(paths, [*self.entries.nodes, *self.entries.leaves] if paths else ())
+        paths += [target for call in self.calls.values() for path in call.owns for target in self.entries.targets(path)]
         self.leaves: dict[str, Leaf] = {}
         self._add(self.entries.changeable(paths))
+        # `init` refused what is lifted, but knew nothing of ties and late slots. A lifted read has the end of a path.
+        ties = [path for path in self.entries.computed_from(self.leaves) if self.entries.targets(path)] if paths else []
+        self._unchecked = {self.entries.entry_of(each) for tie in ties for each in (tie, *self.entries.targets(tie))}
+        self._seen_lifted, self._seen_outside = set[str](), set[str]()
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether this runs in a loop, a branch or another trace, where the state must keep its structure."""
+        return tracing.current_trace() is not self.trace
+
+    def trained_by(self, claim: Claim) -> dict[str, Leaf]:
+        """The leaves that a call of `train` updates. A tie stands for its target, unless some call owns that itself."""
+        entries, owns = self.entries, self.calls[claim.module, claim.name].owns
+        tied = entries.changeable(target for path in owns for target in entries.targets(path))
+        taken = entries.changeable(path for call in self.calls.values() for path in call.owns) if tied else {}
+        return entries.changeable(owns) | {p: leaf for p, leaf in tied.items() if p not in taken and claim.allows(p)}
 
     def _add(self, leaves: Mapping[str, Leaf]) -> None:
         for path in (path for path, leaf in leaves.items() if refs_of(leaf)):
@@ -89,6 +105,11 @@ class Slots:
         return {**state, SLOTS: raws} if raws else state
 
     def kept_if_written(self, state: Bundles) -> Bundles:
+        for path in sorted(self._seen_lifted - self._seen_outside) if self._has_written else ():
+            raise ValueError(
+                f"{path!r} was written, or is tied to something that was, but an hk.lift or hk.layer_stack reads it "
+                "and would not see the change. Leave it out of train and set_params, or update it outside apply."
+            )
         return state if self._has_written else _without_slots(state)
 
     def raws(self, paths: Iterable[str]) -> dict[str, jax.Array]:
@@ -102,13 +123,13 @@ class Slots:
 
     def write(self, raws: Mapping[str, jax.Array]) -> None:
         for path in sorted(raws.keys() - self.leaves.keys()):
-            if tracing.current_trace() is not self._trace:
+            if self.is_nested:
                 raise ValueError(
                     f"set_params is the first to write {path!r} inside a loop, a branch or another trace, whose state "
                     "cannot grow. The function given to init must call set_params too, where it changes nothing."
                 )
             self._add({path: self.entries.leaves[path]})
-            self._late.add(path)
+            self._unchecked.add(self.entries.entry_of(path))
         self._has_written = True
         with inside(SLOTS):
             for path, raw in raws.items():
@@ -125,12 +146,14 @@ class Slots:
 
     def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
         name = context.full_name
-        if self._late and any(path.endswith(f"/{name}") for path in self._late) and not self._run.is_innermost():
-            raise ValueError(
-                f"set_params may have written {name!r} of an hk.lift or hk.layer_stack, which would not see the "
-                "change. Let the function given to init call set_params too, so that this can be checked."
-            )
-        return next_getter(self.value(name) if self.serves(name) and self._run.is_innermost() else value)
+        is_served = self.serves(name) and self._run.is_innermost()
+        if is_served:
+            self._seen_outside.add(name)
+        elif (
+            similar := {path for path in self._unchecked if path.endswith(f"/{name}")}
+        ) and not self._run.is_innermost():
+            self._seen_lifted |= similar
+        return next_getter(self.value(name) if is_served else value)
 
     @contextlib.contextmanager
     def replaced(self, raws: Mapping[str, jax.Array]) -> Iterator[None]:

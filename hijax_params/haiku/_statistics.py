@@ -9,6 +9,7 @@ import haiku as hk
 
 from .._jax.types import T
 from .._trees.frozen_layers import is_frozen_layer
+from ._entries import Entries
 from ._run import Bundles, Run
 
 
@@ -59,4 +60,6 @@ def _is_frozen(name: str) -> bool:
 
 
 def _is_frozen_in(params: Bundles, state: Bundles, name: str) -> bool:
-    return is_frozen_layer(params.get(name), [state[module] for module in state if module.startswith(f"{name}/")])
+    entries = Entries(params)
+    leaves = [entries.sources(f"{name}/{own}") for own in params.get(name, ())]
+    return is_frozen_layer(leaves, [state[module] for module in state if module.startswith(f"{name}/")])

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 
 from .._jax.tracing import is_live
 from .._jax.types import T
-from .._optimizer.fixed_layout import FixedLayout
 from . import _rehearsal
 from ._entries import Entries, by_path, nested, with_raws
-from ._ownership import Claim, Selection, settle
+from ._ownership import Claim, settle
 from ._run import Bundles, NextGetter
 
 SETTABLE = "hijax_params_settable"  # the module in Haiku's state whose names are the paths that `set_params` writes
@@ -67,10 +66,9 @@ class Survey:
     def start_at(self, raws: Mapping[str, jax.Array]) -> None:
         self._starts |= raws
 
-    def watch(self, name: str, tx: FixedLayout, where: Selection, loss: Callable[[], T]) -> T:
+    def watch(self, claim: Claim, loss: Callable[[], T]) -> T:
         """Call `loss`, and note which parameters it reads."""
-        module = hk.current_name()
-        claim = self._claims.setdefault((module, name), Claim.of(module, name, tx, where))
+        claim = self._claims.setdefault((claim.module, claim.name), claim)
         self._watching.append(claim)
         try:
             result = loss()

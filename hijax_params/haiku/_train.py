@@ -7,15 +7,16 @@ from typing import Any, cast
 
 import haiku as hk
 import jax
+import jax.numpy as jnp
 import optax
 
-from .._jax.closure import split_aux
+from .._jax.closure import abandon_traces, split_aux
 from .._jax.types import T
 from .._optimizer.fixed_layout import FixedLayout, StepCounts
 from ._entries import by_path, nested
-from ._ownership import Selection, TrainingState, for_optimizer
+from ._ownership import Claim, Selection, TrainingState, for_optimizer
 from ._rehearsal import prepare, rehearse
-from ._run import Bundles, writer
+from ._run import Bundles, Leaf, writer
 from ._slots import Slots
 from ._survey import Survey
 
@@ -57,26 +58,49 @@ def train(
     >>> print(loss, params["~"]["w"])
     1.0 0.5
     """
-    training, wrapped = writer("train"), FixedLayout(tx, "train", step_counts)
+    training = writer("train")
+    claim = Claim.of(hk.current_name(), name, FixedLayout(tx, "train", step_counts), where)
 
     def loss_and_aux() -> tuple[Any, Any]:
         return split_aux(loss(*args), has_aux)
 
     if isinstance(training, Survey):
-        result = training.watch(name, wrapped, where, loss_and_aux)
+        result = training.watch(claim, loss_and_aux)
     else:
-        result = _step(training, name, wrapped, loss_and_aux)
+        result = _step(training, claim, loss_and_aux)
     return cast(T, result if has_aux else result[0])
 
 
-def _step(slots: Slots, name: str, tx: FixedLayout, loss: Callable[[], tuple[jax.Array, T]]) -> tuple[jax.Array, T]:
-    if (hk.current_name(), name) not in slots.calls:
+class Outdated(BaseException):
+    """Parameters have become Derived, or ceased to be, and the optimizer's state cannot follow inside a loop."""
+
+    def __init__(self, slots: Slots, claim: Claim, leaves: Mapping[str, Leaf]) -> None:
+        self.slots, self._claim, self._leaves = slots, claim, leaves
+
+    def mended(self, state: Bundles) -> Bundles:
+        """The state to start `apply` again with."""
+        module, name = self._claim.module, self._claim.name
+        old = state[module][name]
+        new = old._replace(optimizer=self._claim.tx.adapt(old.optimizer, for_optimizer(self._leaves, {})))
+        return {**state, module: {**state[module], name: new}}
+
+
+def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -> tuple[jax.Array, T]:
+    tx, name = claim.tx, claim.name
+    if (claim.module, name) not in slots.calls:
         raise ValueError(
-            f"the state has no optimizer at {f'{hk.current_name()}/{name}'!r}. The function given to init must "
+            f"the state has no optimizer at {f'{claim.module}/{name}'!r}. The function given to init must "
             "make each call of train too, and apply must get the state that init returned."
         )
     state, owns = cast(TrainingState, hk.get_state(name))
-    leaves = slots.entries.changeable(owns)
+    leaves = slots.trained_by(claim)
+    if not leaves:
+        return loss()
+    if {(seat.path, seat.value_shape) for seat in state.layout.seats} != {(p, jnp.shape(x)) for p, x in leaves.items()}:
+        if slots.is_nested:
+            abandon_traces(slots.trace)
+            raise Outdated(slots, claim, leaves)
+        state = tx.adapt(state, for_optimizer(leaves, {}))
 
     def with_raws(raws: Mapping[str, jax.Array]) -> tuple[jax.Array, T]:
         with slots.replaced(raws):

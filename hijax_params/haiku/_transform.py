@@ -11,13 +11,15 @@ import haiku as hk
 import jax
 
 from .._jax.types import T
-from .._param import Param, rules_of
+from .._param import Derived, Param, rules_of
 from .._param.options import as_array, raw_for
 from .._trees.edits import unwrap
 from .._trees.sites import Site, Sites
+from ._entries import Entries, nested
 from ._run import Bundles, NextGetter, Run
 from ._slots import Slots
 from ._survey import Survey
+from ._train import Outdated
 
 
 def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
@@ -32,7 +34,9 @@ def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext)
     >>> print(grads["w"].raw.item(), grads["b"].item())
     0.0 2.0
     """
-    return next_getter(value.value if isinstance(value, Param) else value)
+    if isinstance(value, Derived) and Entries(nested({context.full_name: value})).targets(context.full_name):
+        return next_getter(Entries(hk.get_params()).values([context.full_name], {})[context.full_name])
+    return next_getter(value.value if isinstance(value, Param | Derived) else value)
 
 
 def transform(f: Callable[..., Any]) -> hk.Transformed:
@@ -152,8 +156,13 @@ def _apply_with_state(apply: Callable[..., tuple[Any, Bundles]]) -> Callable[...
         run = Run(params, state)
         run.training = slots = Slots(run)
         values = unwrap(state)
-        with run.entered():
-            output, new = apply(run.values, slots.added_to(values), *args, **kwargs)
+        try:
+            with run.entered():
+                output, new = apply(run.values, slots.added_to(values), *args, **kwargs)
+        except Outdated as outdated:
+            if outdated.slots is not slots:
+                raise
+            return wrapped(params, outdated.mended(state), *args, **kwargs)
         return output, _with_rules_of(state, values, slots.kept_if_written(new))
 
     return wrapped

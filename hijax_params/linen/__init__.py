@@ -5,7 +5,7 @@ from .._extras import require
 require("flax.linen", "flax")
 
 from .._checkpoint.backends import load_weights
-from . import _serialization  # noqa: F401  (registers with `flax.serialization`)
+from . import _derived, _partitioned, _serialization, _ties  # noqa: F401  (they register with Flax, or wrap it)
 from ._box import with_rules
 from ._implicit import custom_gradient, fixed_point
 from ._statistics import frozen_statistics

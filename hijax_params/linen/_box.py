@@ -6,7 +6,6 @@ stacked again.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -21,7 +20,6 @@ from .._param import Param, from_raw, like, refs_of, rules_of
 from .._param.options import Options, Value, as_array, raw_for
 from .._rules.rules import Rules, describe
 from .._trees import weights
-from .._trees.frameworks import WRAPPERS
 
 
 def _replace_boxed(param: Param, value: Value) -> Param:
@@ -93,19 +91,6 @@ class Sliceable(struct.PyTreeNode, meta.AxisMetadata):
         return from_raw(self.param.raw, self.rules.options() | mask)
 
 
-def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
-    """linen tells only the outermost box about an axis. A Param inside `nn.Partitioned` must hear of it too."""
-
-    @functools.wraps(method)
-    def passing_on(self: meta.Partitioned, index: int, params: object) -> meta.Partitioned:
-        box = method(self, index, params)
-        if not isinstance(box.value, Param | Sliceable):
-            return box
-        return box.replace(value=getattr(box.value, method.__name__)(index, params))
-
-    return passing_on
-
-
 def _table_cell(dumper: yaml.SafeDumper, param: Param) -> yaml.Node:
     """`nn.tabulate` puts the text of each leaf in its place, and prints the tree as YAML."""
     rules = describe(rules_of(param).fields())
@@ -140,9 +125,5 @@ _METHODS = {
 for _name, _method in _METHODS.items():
     setattr(Param, _name, _method)
 meta.AxisMetadata.register(Param)
-
-for _name in ("add_axis", "remove_axis"):
-    setattr(meta.Partitioned, _name, _passing_on(getattr(meta.Partitioned, _name)))
-WRAPPERS.add(meta.Partitioned)
 
 yaml.SafeDumper.add_representer(Param, _table_cell)

@@ -35,7 +35,7 @@ class Lifted(nn.Module):
     def __call__(self, x):
         stacked = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
         x, _ = nn.scan(Block, length=3, **stacked)(name="stack")(x, None)
-        x = jnp.tanh(nn.vmap(nn.Dense, in_axes=None, axis_size=4, **stacked)(4)(x)).mean(0)
+        x = jnp.tanh(nn.vmap(nn.Dense, in_axes=None, axis_size=4, **stacked)(4, name="ensemble")(x)).mean(0)
         return nn.remat(nn.Dense)(4)(x)
 
 

@@ -23,7 +23,8 @@ def test_a_module_that_backward_is_the_first_to_call_is_made_as_by_a_plain_call(
         return hk.Linear(1, w_init=jnp.ones)(hph.custom_gradient(lambda x: hk.Linear(3)(x), synthetic)(x)).sum()
 
     model = hph.transform(forward)
-    params = run(model.init)(KEY, X)
+    with jax.checking_leaks():
+        params = run(model.init)(KEY, X)
     shapes = {module: bundle["w"].shape for module, bundle in params.items()}
     assert shapes == {"linear_1": (2, 3), "linear_2": (3, 2), "linear": (3, 1)}
     forward_w, backward_w = (np.asarray(params[module]["w"]) for module in ("linear_1", "linear_2"))

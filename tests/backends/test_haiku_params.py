@@ -197,6 +197,25 @@ def test_a_wrong_module_as_where_is_refused(where, message):
         once(lambda: Head(Scalar("pretrained")).train(where))
 
 
+def test_train_and_set_params_stop_at_the_bounds():
+    def forward():
+        w = hk.get_parameter("w", [2], init=hph.with_rules(jnp.ones, bounds=([0.1, -5], 2)))
+        other = Scalar("other", [1, 1])
+
+        def loss():
+            return hk.get_parameter("w", [2]).sum() + other().sum()
+
+        hk.scan(lambda *_: (None, hph.train(optax.sgd(0.7), loss)), None, None, length=2)
+        trained = other()
+        hph.set_params(other, {"w": 9 * w * np.array([1, -1])})
+        return trained
+
+    trained, values = once(forward, lambda params: hp.wrap(params, "other/w", bounds=(0, 3)))
+    equal([trained, values["other"]], [[0, 0], [3, 0]])
+    close(values["~"], [0.1, -0.4])
+    assert float(values["~"][0]) >= 0.1
+
+
 def test_state_that_is_not_set_keeps_its_raw_numbers():
     def forward():
         hk.set_state("b", hk.get_state("a"))

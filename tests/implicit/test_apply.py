@@ -1,5 +1,8 @@
 """What a rule can do with its `apply`: other shapes, keywords and paths. Methods and static arguments."""
 
+import gc
+import weakref
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -42,6 +45,24 @@ def test_another_shape_runs_on_the_params_that_it_is_given(closed_over):
         return (len(params), apply([2 * p for p in params], batch[0])), lambda _: (None, None)
 
     equal(hp.custom_gradient(lambda x: jnp.dot(x, closed_over), rule)(BATCH), (1, 32))
+
+
+def test_a_rule_that_starts_again_keeps_no_array_alive():
+    def freed():
+        w = jnp.arange(100.0)
+
+        def rule(apply, params, x):
+            def one(x):
+                return jax.grad(lambda x: apply(params, (x * w)[0]))(x)
+
+            return jax.lax.map(one, x * w), lambda _: (None, None)
+
+        hp.custom_gradient(lambda x: jnp.sum(x * w), rule)(jnp.ones(100))
+        return weakref.ref(w)
+
+    reference = freed()
+    gc.collect()
+    assert reference() is None
 
 
 def test_keywords_of_apply_replace_those_of_the_call():

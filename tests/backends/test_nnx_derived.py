@@ -332,3 +332,23 @@ def test_a_custom_gradient_names_the_parts_and_sees_the_tie():
     call = hpx.custom_gradient(lambda model, x: model(x), rule)
     model = hp.map(lambda x: 0 * x + 1, hp.lora(tied(), "first/kernel", rank=1, key=KEY))
     close(raw(nnx.grad(lambda m: call(m, X).sum())(model))["first"]["kernel"]["b"], [[3 * 6 + 20, 3 * 8 + 26]])
+
+
+def test_training_resumes_from_a_checkpoint_over_the_stock_model(tmp_path):
+    model = with_factors(hp.lora(tied(), "first/kernel", rank=1, key=KEY))
+    hp.save(tmp_path / "model", model)
+    loaded = hp.load(tmp_path / "model", like=Tied())
+    assert total(loaded) == 10 * 6 + 13 * 8 and hp.summary(loaded).trainable == 4
+
+    optimizer = hpx.Optimizer(model, SGD)
+    optimizer.update(model, nnx.grad(total)(model))
+    hp.save(tmp_path / "run", (model, optimizer))
+    resumed = hp.load(tmp_path / "run", like=(loaded, hpx.Optimizer(loaded, SGD)))
+    for each, its_optimizer in ((model, optimizer), resumed):
+        its_optimizer.update(each, nnx.grad(total)(each))
+    equal(resumed[0].first.kernel[...], model.first.kernel[...])
+
+
+def test_pretrained_weights_load_into_the_base():
+    for load in (hp.load_weights, hpx.load_weights):
+        equal(load(adapted(), nnx.state(linear(np.eye(2)))).kernel[...], [[2, 1], [1, 2]])

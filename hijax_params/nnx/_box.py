@@ -77,6 +77,16 @@ class _VariableBox(BoxHandler):
     def is_param(self, node: object) -> bool:
         return isinstance(node, Ruled) and not isinstance(contents(node), Derived)
 
+    def plain(self, node: nnx.Variable) -> nnx.Variable:
+        node = _hijax.opened(node)
+        return type(node)._new(contents(node), node._var_metadata | {"hijax": False, "ref": False})
+
+    def assign(self, node: nnx.Variable, plain: nnx.Variable) -> None:
+        if node.ref:
+            _hijax.opened(node).get_raw_value()[...] = plain.get_raw_value()
+        else:
+            node.set_raw_value(plain.get_raw_value())
+
     def link(self, tree: object) -> None:
         _ties.link(tree)
 

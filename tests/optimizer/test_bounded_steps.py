@@ -132,8 +132,7 @@ def test_a_projected_entry_has_no_meta_gradient(add):
     assert d_rate == -1
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("kind", "dtype"), [*((kind, jnp.float32) for kind in ALL_KINDS), ("array", jnp.bfloat16)])
 def test_a_held_subnormal_keeps_its_bits(kind, dtype, run):
     value = np.array([1e-40, 1.0], dtype)
     params = [

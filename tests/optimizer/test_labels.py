@@ -79,6 +79,12 @@ def test_they_work_in_the_optimizer_of_nnx():
     assert_stepped(model)
 
 
+def test_a_trainer_takes_the_filters_of_nnx():
+    model = hp.wrap(ones(in_nnx()[0]), storage="ref")
+    hp.Trainer(grouped({nnx.PathContains(1): "fast"}), model).step(total, model)
+    assert_stepped(model)
+
+
 def test_they_work_in_haikus_train():
     def train():
         mlp = hk.nets.MLP([2, 2], w_init=jnp.ones, b_init=jnp.ones)

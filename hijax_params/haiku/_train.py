@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import haiku as hk
 import jax
-import jax.numpy as jnp
 import optax
 
 from .._jax.closure import abandon_traces, split_aux
@@ -96,7 +95,7 @@ def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -
     leaves = slots.trained_by(claim)
     if not leaves:
         return loss()
-    if {(seat.path, seat.value_shape) for seat in state.layout.seats} != {(p, jnp.shape(x)) for p, x in leaves.items()}:
+    if {seat.path for seat in state.layout.seats} != leaves.keys():  # not the shapes, which `shard_map` may slice
         if slots.is_nested:
             abandon_traces(slots.trace)
             raise Outdated(slots, claim, leaves)

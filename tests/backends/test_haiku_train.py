@@ -246,3 +246,16 @@ def test_a_hook_sees_the_sum_over_all_reads():
     params, state = model.init(None)
     params = hp.wrap(params, hook=hp.hooks.clip(-1, 1))
     close(hph.take_params(params, jax.jit(model.apply)(params, state, None)[1])[0]["~"]["w"].value, 0.9)
+
+
+def test_a_parameter_that_is_sliced_with_its_state_keeps_its_momentum():
+    def forward(size):
+        def step(*_):
+            return None, hph.train(optax.sgd(0.1, momentum=0.5), lambda: parameter("w", shape=[size]).sum())
+
+        hk.scan(step, None, None, length=2)
+
+    model = hph.transform_with_state(forward)
+    params, state = jax.tree.map(lambda x: x[:1] if x.shape == (3,) else x, jax.jit(lambda: model.init(None, 3))())
+    state = jax.jit(lambda: model.apply(params, state, None, 1)[1])()
+    close(hph.take_params(params, state)[0]["~"]["w"], [1 - 0.1 - 0.15])

@@ -115,7 +115,8 @@ class Trainer:
             )
             return result[0], (result[1], writes)
 
-        (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)([trained(site.leaf) for site in self._own])
+        raws = [trained(site.leaf) for site in self._own]
+        (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)(raws)
 
         # The loss may have assigned to a value or a flag. The step starts from there.
         snapshot = self._snapshot({id(closure.captured[position]): x for position, x in writes.items()})

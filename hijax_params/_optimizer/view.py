@@ -49,6 +49,7 @@ class View:
         self._as_stored = as_stored
         self.sites = Sites(one_copy(params))
         self.treedef = self.sites.treedef
+        _refuse_opaque(self.sites)
         _refuse_shared(self.sites)
         self.names = _names([site.path for site in self.sites.all])
         self.arrays: list[Any] = [None] * len(self.sites.all)
@@ -226,6 +227,15 @@ def _trained(param: Param) -> tuple[jax.Array | None, Booleans | None]:
         return None, None
     trainable = pattern_of(param)
     return trained(param), None if storage_for(rules_of(param)).packs_trainable else trainable
+
+
+def _refuse_opaque(sites: Sites) -> None:
+    for site in sites.parameters:
+        if isinstance(site.leaf, Param) and any(jax.tree_util.all_leaves([x.node]) for x in (site, *site.owners)):
+            raise TypeError(
+                f"the variable at {site.path!r} is a hijax value, which optax.apply_updates would replace by an array "
+                "without rules. Use hijax_params.nnx.Optimizer, or nnx.with_vars(model, hijax=False)."
+            )
 
 
 def _refuse_shared(sites: Sites) -> None:

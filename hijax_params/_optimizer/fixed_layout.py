@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from .._jax.types import T
 from .._param import Param
 from .._trees.sites import Sites
 from .clocks import Clocks, StepCounts
-from .own_clocks import with_own_clocks
+from .own_clocks import OwnClocksState, with_own_clocks
 from .state import OptimizerState
 from .view import one_copy
 from .wrapper import Optimizer, as_transformation, optimizer
@@ -41,7 +42,15 @@ class FixedLayout:
         return self._tx.init(params)
 
     def adapt(self, state: OptimizerState, params: optax.Params) -> OptimizerState:
-        return self._tx.adapt(state, params)
+        """`state` for other parameters. Those that stay keep their moments and their row of clocks."""
+        fresh = self.init(params)
+        old, new = cast(OwnClocksState, state.inner), cast(OwnClocksState, fresh.inner)
+        rows = {(seat.path, seat.shape): row for seat, row in zip(state.layout.seats, old.clocks, strict=True)}
+        if rows.keys().isdisjoint((seat.path, seat.shape) for seat in fresh.layout.seats):
+            return fresh
+        pairs = zip(fresh.layout.seats, new.clocks, strict=True)
+        table = jnp.stack([rows.get((seat.path, seat.shape), row) for seat, row in pairs])
+        return fresh._replace(inner=self._tx.adapt(state._replace(inner=old._replace(clocks=table)), params).inner)
 
     def update(
         self,

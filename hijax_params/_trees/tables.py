@@ -174,6 +174,8 @@ def _derived_row(site: Site, parts: Sequence[Site], inner: Sequence[Site]) -> Ro
     """One row for all its parts. The scales of a quantized weight count in its bytes only."""
     rows = [_row(part) for part in parts]
     for i, part in enumerate(parts):
+        if part.param.shape != site.leaf.shape:  # a held zero in a factor is no zero in the weight
+            rows[i] = dataclasses.replace(rows[i], pruned=0)
         if part.must_stay_frozen and part.owner is not None and part.param.shape != part.owner.leaf.shape:
             rows[i] = dataclasses.replace(rows[i], total=0)
     functions = (each.leaf.fn for each in (site, *inner))
@@ -181,8 +183,9 @@ def _derived_row(site: Site, parts: Sequence[Site], inner: Sequence[Site]) -> Ro
         getattr(fn, "label", None) or getattr(fn, "name", None) or getattr(fn, "__name__", "derived")
         for fn in functions
     ]
+    is_masked = any(0 < row.trainable < row.total for row in rows)
     row = _merged(site.path or "(root)", rows)
-    rules = ", ".join([*names, *(["frozen"] if parts and not row.trainable else [])])
+    rules = ", ".join([*names, *(["frozen"] if parts and not row.trainable else ["mask"] if is_masked else [])])
     return dataclasses.replace(row, shape=_shape(site.leaf.shape), dtype=str(site.leaf.dtype), rules=rules)
 
 

@@ -75,6 +75,8 @@ def test_a_derived_weight_has_one_row():
     tie, row = hp.summary(hp.lora(hp.quantize(params, "w"), "w", rank=2, key=jax.random.key(0))).rows
     assert row.cells()[:4] == ["w", "4x64", "float32", "lora, float8_e4m3fn"]
     assert (row.total, row.trainable, row.nbytes) == (256 + 136, 136, 256 + 8 * 2 + 136 * 4)
+    stack = hp.freeze(hp.lora(jnp.ones((3, 4, 4)), None, rank=2, key=jax.random.key(0), stacked=1), index=np.s_[:2])
+    assert (hp.summary(stack).rows[0].rules, hp.summary(stack).pruned) == ("lora, mask", 0)
     assert (tie.rules, tie.total) == ("tied to 'w'", 0)
 
 

@@ -24,4 +24,4 @@ def load_weights(tree: T, weights: object) -> T:
             near = nearest(name, [site.path for site in loader.places])
             raise ValueError(f"the weights have the path {name!r}, which is not in the tree. {near}")
         loader.check([], [])
-        return loader.load()
+        return loader.load(keep_numbers=False)

@@ -60,7 +60,7 @@ def obstacle(place: Place, pieces: Pieces) -> str | None:
 
 
 def _dtype_for(place: Place, tensor: Tensor, cast: bool) -> np.dtype:
-    if isinstance(place.leaf, int):  # a count, which has no dtype of its own
+    if type(place.leaf) in (int, bool):  # a count or a flag, which has no dtype of its own
         return jax.dtypes.canonicalize_dtype(tensor.dtype) if cast or tensor.is_number else np.dtype(tensor.dtype)
     if isinstance(place.leaf, np.ndarray | np.generic) and (cast or tensor.dtype != place.dtype.name):
         return jax.dtypes.canonicalize_dtype(place.dtype)
@@ -127,6 +127,10 @@ def assembled(place: Place, pieces: Pieces, cast: bool) -> Array:
         del piece
     assert whole is not None
     return whole
+
+
+def as_number(value: Array, kind: type) -> object:
+    return value if isinstance(value, Tracer) else kind(check_range(value, np.dtype(kind)).item())
 
 
 def _parts_by_layer(place: Place, pieces: Pieces) -> Mapping[str, Array]:

@@ -27,6 +27,7 @@ from ..derived import Lora
 from . import container, filling, offers, sources
 from .layout import Layout, dotted
 from .manifest import Node
+from .nodes import NUMBERS
 from .places import Links, Place, has_formula, is_abstract, places
 from .problems import listing
 from .tensors import Tensor
@@ -43,7 +44,7 @@ class Loader(Generic[T]):
         self._pieces: dict[str, list[tuple[Place, Shape]]] = collections.defaultdict(list)
         for place in self.places.values():
             for index, path in place.pieces.items():
-                self._pieces[dotted(path)].append((place, index))
+                self._pieces[dotted(path) or "value"].append((place, index))
 
     @contextlib.contextmanager
     def offered(self, source: Any) -> Iterator[None]:
@@ -62,7 +63,7 @@ class Loader(Generic[T]):
             yield
 
     def find(self, path: str) -> list[tuple[Place, Shape]]:
-        found = self._pieces.get(dotted(path), [])
+        found = self._pieces.get(dotted(path) or "value", [])
         return [(place, index) for place, index in found if place.pieces[index] == path] or found
 
     def _leaf_at(self, name: str) -> object:
@@ -138,7 +139,8 @@ class Loader(Generic[T]):
         if parts:
             raise ValueError(parts[0].replace(":\n  ", ": ") if len(problems) == len(parts) == 1 else "\n".join(parts))
 
-    def load(self, key: jax.Array | None = None) -> T:
+    def load(self, key: jax.Array | None = None, *, keep_numbers: bool = True) -> T:
+        """With `keep_numbers`, a count or a setting that is a Python number stays one."""
         named: dict[int, Site] = {}  # by the identity of its home
         for site in sorted(self.given, key=lambda site: -len(self.given[site])):
             if (first := named.setdefault(self.links.home(site).identity, site)) is not site:
@@ -160,7 +162,12 @@ class Loader(Generic[T]):
             filler = filling.Filler(self.cast, edits)
 
             def loaded(site: Site) -> object:
-                return filler.filled(*chosen[site]) if site in chosen else filler.started(site, factors[site], key)
+                if site not in chosen:
+                    return filler.started(site, factors[site], key)
+                place, pieces = chosen[site]
+                if keep_numbers and type(place.leaf) in NUMBERS and not site.is_parameter:
+                    return filling.as_number(pieces[()].fetch(), type(place.leaf))
+                return filler.filled(place, pieces)
 
             return frameworks.linked(self.layout.sites.map(loaded, [*chosen, *factors]))
 

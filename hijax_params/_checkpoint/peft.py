@@ -127,7 +127,8 @@ class Config:
         if refused:
             raise ValueError(
                 f"{', '.join(refused)} cannot be honoured: hp.lora computes base + alpha / rank * a @ b over the "
-                "unchanged base. Merge this adapter with PEFT's merge_and_unload(), and read that with hp.load_weights."
+                "unchanged base. Merge this adapter with PEFT's merge_and_unload(), and read that with "
+                "hp.load_weights. An entry that is only a note can be removed from the file."
             )
         for name in ("use_rslora", "fan_in_fan_out"):
             if not isinstance(entries.get(name), bool | None):
@@ -155,7 +156,7 @@ def _check_numbers(name: str, number: float | None, patterns_name: str, patterns
     for where, x in [(name, number), *((f"{patterns_name}[{key!r}]", x) for key, x in patterns.items())]:
         if not (x and type(x) in (int, float) and math.isfinite(x) and (name != "r" or (x > 0 and x == int(x)))):
             raise ValueError(
-                f"{where} is {x!r:.60}, but it must be a {'whole ' * (name == 'r')}number other than zero."
+                f"{where} is {x!r:.60}, but it must be a {'whole' if name == 'r' else 'finite'} number other than zero."
             )
     for key in patterns:
         try:

@@ -376,17 +376,21 @@ def rich(scratch):
     w = hp.Param(VALUE, mask=[T, F], hook=hp.hooks.scale(2), constraint=hp.constraints.positive())
     plain = {"w": w, "tied": w, "rest": (1, "s", None, jax.random.key(0))}
     trees = [(plain, None), (plain, plain), (state := hp.optimizer(optax.adam(1)).init({"w": w, "n": 1}), state)]
-    return [(hp.save(scratch, tree) or scratch.read_bytes(), like) for tree, like in trees]
+    table = np.arange(200, dtype="f4").reshape(20, 10)
+    newer = {"w": hp.Param(np.where(table == 7, 0, table), bounds=(np.zeros(10), 200)), "t": table, "zeros": 0 * table}
+    newer = hp.tie(hp.lora(newer, "w", rank=1, key=jax.random.key(0)), "t", to="w")
+    cases = [*((tree, like, None) for tree, like in trees), (newer, None, None), (newer, newer, {"w": table})]
+    return [(hp.save(scratch, tree, base=base) or scratch.read_bytes(), like, base) for tree, like, base in cases]
 
 
 @MANY
 @given(st.data())
 def test_a_changed_manifest_is_refused_by_name_or_still_makes_a_tree(scratch, rich, data):
-    original, like = data.draw(st.sampled_from(rich))
+    original, like, base = data.draw(st.sampled_from(rich))
     scratch.write_bytes(original)
     edit_manifest(scratch, lambda manifest: mutate(data, manifest))
     try:
-        loaded = hp.load(scratch, like=like)
+        loaded = hp.load(scratch, like=like, base=base)
     except ValueError as error:
         assert "model.safetensors" in str(error)
     else:

@@ -1,5 +1,6 @@
 """Derived parameters and ties in checkpoints, in deltas, and as the target and the source of plain weights."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,7 @@ import optax
 import pytest
 import safetensors.numpy
 from checkpoint_helpers import assert_same, edit_manifest, split
+from flax import nnx
 from helpers import close, equal
 
 import hijax_params as hp
@@ -220,3 +222,40 @@ def test_your_own_function_needs_an_inverse_to_take_a_plain_weight():
     equal(hp.load_weights({"w": hp.Derived(Doubled(), half=V)}, {"w": W})["w"].parts["half"].value, W / 2)
     with pytest.raises(ValueError, match="at 'w'.*no parts_for"):
         hp.load_weights({"w": hp.Derived(scaled, length=2.0, direction=V)}, {"w": W})
+
+
+class NnxModel(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.q, self.again = nnx.Linear(4, 4, rngs=rngs), nnx.Linear(4, 4, rngs=rngs)
+
+
+def linen_model(seed):
+    layer = nn.Dense(4, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("x", None)))
+    return {name: layer.init(jax.random.key(seed), W.T)["params"] for name in ("q", "again")}
+
+
+@pytest.mark.parametrize(
+    ("build", "apply"),
+    [
+        (NnxModel, lambda model: model.again(model.q(W.T))),
+        (linen_model, lambda tree: W.T @ nn.unbox(hp.unwrap(tree))["again"]["kernel"]),
+    ],
+    ids=["nnx", "linen"],
+)
+def test_every_kind_of_file_takes_a_frameworks_boxes(tmp_path, path, build, apply):
+    def derived(seed):
+        return hp.tie(adapted(hp.freeze(build(seed)), "q/kernel"), "again/kernel", to="q/kernel")
+
+    model = trained(derived(1))
+    hp.save(path, model, base=build(1))
+    hp.save_weights(tmp_path / "base", build(1), rename={"again.kernel": None})
+    hp.save_weights(tmp_path / "merged", model)
+    hp.save_adapter(tmp_path, model)
+    for loaded in (
+        hp.load(path, derived(2), base=build(1)),
+        hp.load(path, build(2), base=build(1)),
+        hp.load_weights(build(2), tmp_path / "merged"),
+        hp.load_adapter(hp.load_weights(derived(2), tmp_path / "base"), tmp_path),
+    ):
+        close(apply(loaded), apply(model), 1e-4)

@@ -3,6 +3,7 @@
 import functools
 import json
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,7 +77,7 @@ def test_each_weight_goes_to_its_own_sharding(offer):
 
 def test_one_error_has_all_that_does_not_fit_and_no_numbers_are_read(path, monkeypatch):
     safetensors.numpy.save_file({"t": W.T.copy(), "half": W.astype("f2"), "layer": W[0], "extra": W}, path)
-    monkeypatch.setattr(container, "_fetch", None.__class__)  # it cannot be called with arguments
+    monkeypatch.setattr(container, "_fetch", lambda *args: pytest.fail("numbers were read"))
     with pytest.raises(ValueError, match="model.safetensors") as caught:
         hp.load_weights({"t": W, "half": W, "layer": W, "absent": W, "step": 3, "key": jax.random.key(0)}, path)
     for line in [
@@ -174,6 +175,19 @@ def test_an_abstract_nnx_model_gets_its_weights_and_statistics(path):
     assert loaded.layers[0].kernel.frozen and isinstance(loaded.layers[1].mean, nnx.BatchStat)
     equal(loaded.layers[0].kernel[...], model.layers[0].kernel[...])
     equal(loaded.layers[1].mean[...], model.layers[1].mean[...])
+
+
+def test_the_settings_of_an_equinox_model_stay_python_numbers():
+    def build(seed, rate):
+        return [eqx.nn.Linear(3, 2, key=jax.random.key(seed)), eqx.nn.Dropout(rate), eqx.nn.Lambda(jnp.tanh), seed]
+
+    assert_same(hp.load_weights(build(0, 0.5), build(1, 0.1)), build(1, 0.1))
+
+
+def test_a_tree_may_be_one_array(path):
+    hp.save_weights(path, hp.Param(W))
+    for source in (path, W):
+        equal(hp.load_weights(hp.Param(0 * W), source).value, W)
 
 
 # Layouts

@@ -5,8 +5,9 @@ flag or a static mask never asks.
 
 | who flattens | who asks | why |
 |---|---|---|
-| JAX itself, Equinox | hijax storage | they refuse or skip a hijax value, so they get the ordinary array |
+| JAX itself, Equinox, `jax.tree.reduce` | hijax storage | they refuse a hijax value, skip it, or have no use for it |
 | `jax.tree.map` | dynamic masks | its function must move a mask, and must not compute with it |
+| `jax.tree.reduce`, optax's projections | dynamic masks | a mask is in no minimum, count or sum |
 | `jax.tree.map` | hijax storage, with a hook | the result has the hook, which must not run twice |
 | `optax.apply_updates` | dynamic masks | it only adds, which saves finding that out |
 | `optax.apply_updates` | bounds, and the updates of `hp.optimizer` | a sum misses a bound, flushes a subnormal |
@@ -31,6 +32,7 @@ import jax
 import jax.scipy.sparse.linalg
 import optax
 from jax._src import api, hijax, pjit
+from jax.flatten_util import ravel_pytree
 
 from .tracing import JAX_VERSION
 
@@ -44,6 +46,7 @@ _CONSTRAIN = inspect.unwrap(jax.lax.with_sharding_constraint).__code__
 _MAPS = {
     f.__code__ for f in (jax.tree.map, jax.tree.map_with_path, jax.tree_util.tree_map, jax.tree_util.tree_map_with_path)
 }
+_REDUCERS = {f.__code__ for f in (jax.tree_util.tree_reduce, jax.tree_util.tree_all)}
 _JIT = pjit.__name__
 _SOLVERS = jax.scipy.sparse.linalg.cg.__globals__["__name__"]
 
@@ -83,8 +86,15 @@ class Caller(NamedTuple):
         return not is_mapped_function and (not self.is_jax or _module(self.frame) == _SOLVERS)
 
     @property
+    def wants_numbers(self) -> bool:
+        """Whether it takes all leaves for one vector, and never matches them with those of another flattening."""
+        if self.frame.f_code is ravel_pytree.__code__:  # not for Lineax, which counts the leaves as well
+            return _module(self.chain[-1].f_back or self.frame).startswith("optax.")
+        return not self.is_jax and len(self.utilities) > 1 and self.utilities[1].f_code in _REDUCERS
+
+    @property
     def only_computes(self) -> bool:
-        """Whether it is `jit`, or a custom derivative, with no other transform. In C++, `jit` leaves no frame of its own."""
+        """Whether it is `jit` or a custom derivative, and no other transform. In C++, `jit` leaves no frame."""
         modules = set(map(_module, self.chain))
         return (
             (_JIT in modules or bool(self.reader())) and api.__name__ not in modules if modules else not self.utilities
@@ -163,6 +173,7 @@ def _first_surprise() -> str | None:
     checks: dict[str, tuple[Callable[..., object], Callable[[Caller], bool]]] = {
         "jax.tree.leaves": (jax.tree.leaves, lambda caller: not (caller.is_jax or caller.is_map)),
         "jax.tree.map": (functools.partial(jax.tree.map, id), lambda caller: caller.is_map and not caller.is_jax),
+        "jax.tree.reduce": (functools.partial(jax.tree.reduce, max), lambda caller: caller.wants_numbers),
         "apply_updates": (functools.partial(optax.apply_updates, updates=0), lambda caller: caller.is_apply_updates),
         "jax.vmap": (jax.vmap(id), lambda caller: caller.is_jax and not (caller.is_derivative or caller.is_map)),
         "jax.grad": (jax.grad(id), lambda caller: caller.is_derivative),

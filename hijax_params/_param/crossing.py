@@ -18,9 +18,11 @@ import jax
 
 from .._jax.arraylike import ArrayLike
 from .._jax.callers import Caller
+from .._jax.closure import abandon_traces
+from .._jax.tracing import current_trace
 
-# While a function is being watched, the readings whose use is still open.
-_OPEN = contextvars.ContextVar[set[Hashable] | None]("open", default=None)
+# While a function is being watched, the readings whose use is still open, and the trace that watches it.
+_OPEN = contextvars.ContextVar[tuple[set[Hashable], object] | None]("open", default=None)
 
 # JAX flattens the arguments of one call several times. By the id of each parameter: the function, and what was found.
 _FOUND: dict[int, tuple[weakref.ref[object], bool]] = {}
@@ -65,9 +67,11 @@ def is_read(param: Readable, caller: Caller) -> bool:
 
 
 def _note_pytree_use(reading: Hashable) -> None:
-    if undecided := _OPEN.get():
-        undecided.discard(reading)
+    undecided, watching = _OPEN.get() or (set(), None)
+    if reading in undecided:
+        undecided.remove(reading)
         if not undecided:
+            abandon_traces(watching)
             raise _Settled
 
 
@@ -77,19 +81,16 @@ def _taken_for_arrays(
     """The readings of those `params` that `function` neither takes apart nor returns."""
     undecided = {param._reading() for param in params} - {None}
 
-    def watched() -> None:
+    def watch() -> None:
+        _OPEN.set((undecided, current_trace()))
         copies = jax.tree.map(lambda x: copy.copy(x) if _is_readable(x) else x, args, is_leaf=_is_readable)
-        for leaf in jax.tree.leaves(function(*copies), is_leaf=_is_readable):
-            # An identity on a whole argument is how rules for arrays clip or reverse a gradient.
-            if _is_readable(leaf) and not any(leaf is argument for argument in copies):
-                _note_pytree_use(leaf._reading())
-
-    token = _OPEN.set(undecided)
-    try:
         # A function that cannot be traced shows what it can before it fails. The real call raises its errors.
         with contextlib.suppress(_Settled, Exception):
-            if undecided:
-                jax.eval_shape(watched)
-    finally:
-        _OPEN.reset(token)
+            for leaf in jax.tree.leaves(function(*copies), is_leaf=_is_readable):
+                # An identity on a whole argument is how rules for arrays clip or reverse a gradient.
+                if _is_readable(leaf) and not any(leaf is argument for argument in copies):
+                    _note_pytree_use(leaf._reading())
+
+    if undecided:
+        contextvars.copy_context().run(jax.eval_shape, watch)
     return undecided

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,16 @@ class Derived(crossing.Readable):
     def value(self) -> jax.Array:
         """The array that the model computes with."""
         return self._resolve() if hasattr(self, "_resolve") else self.value_from(lambda part: part.value)
+
+    @value.setter
+    def value(self, value: object) -> None:
+        raise AttributeError("a derived parameter has no value of its own to assign. Assign to one of its `.parts`.")
+
+    @property
+    def raw(self) -> NoReturn:
+        raise AttributeError(
+            "a derived parameter has a `.raw` for each of its `.parts`. See hp.unwrap(tree, raw=True)."
+        )
 
     def value_from(self, value_of: Callable[[Param | Derived], jax.Array]) -> jax.Array:
         """The value, if `value_of` gives that of each part."""

@@ -87,7 +87,8 @@ class Bounds:
             index, entry = _first(outside)
             ends = tuple(float(np.broadcast_to(end, outside.shape)[index]) for end in self.pair)
             return ValueError(
-                f"the value{entry} is {value[index]!s}, which is outside its bounds {ends}. Start inside them, or on one."
+                f"the value{entry} is {value[index]!s}, which is outside its bounds {ends}. "
+                "Start inside them, or on one."
             )
 
         known = contextlib.nullcontext() if isinstance(value, Tracer) else jax.ensure_compile_time_eval()

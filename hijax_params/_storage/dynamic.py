@@ -54,6 +54,8 @@ class DynamicMaskStorage(Storage):
 
     def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules | StandIn]:
         caller = callers.flattener()
+        if caller.wants_numbers:
+            return leaves[:1], marks.Hidden(rules, leaves[1])
         if not caller.is_map:
             return leaves, rules
         # Telling arithmetic from a move reads the whole mask, which each training step is spared.

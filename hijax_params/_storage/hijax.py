@@ -32,7 +32,8 @@ class HijaxStorage(Storage):
         (raw,), caller = leaves, callers.flattener()
         is_numbers = isinstance(raw, jax.Array | np.ndarray) and jnp.issubdtype(raw.dtype, jnp.inexact)
         # A mask that does not line up is not about this leaf, which may be a norm.
-        if not is_numbers or caller.is_jax or caller.is_equinox or (rules.mask and line_up(rules.mask, raw) is None):
+        wants_arrays = caller.is_jax or caller.is_equinox or caller.wants_numbers
+        if not is_numbers or wants_arrays or (rules.mask and line_up(rules.mask, raw) is None):
             return leaves, rules
         if not (caller.is_map and rules.hook and isinstance(raw, Tracer)):
             return (box(raw, rules),), rules

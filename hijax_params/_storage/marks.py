@@ -6,6 +6,8 @@ whether it moved entries, as slicing and stacking do, or computed with them. Onl
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,10 +73,22 @@ class Coded(StandIn):
         elif self.is_arithmetic:
             return before
         else:
-            is_placed = isinstance(result, jax.Array) and not any(isinstance(x, Tracer) for x in (array, before))
-            moved = jax.device_put(before, array.sharding) if is_placed and array.committed else before
-            after = as_constant(_same_shape, DTYPE, array, moved)
+            masks = [marks for _, marks in self.pairs if marks.shape == array.shape]
+            if isinstance(result, jax.Array) and not any(isinstance(x, Tracer) for x in (array, *masks)):
+                masks = jax.device_put(masks, array.sharding) if array.committed else masks
+            after = as_constant(_same_shape, DTYPE, array, *masks)
         return after if isinstance(result, jax.Array) or isinstance(after, Tracer) else np.asarray(after)
+
+
+class Hidden(StandIn):
+    """The aux data of a Param that is flattened to its value alone."""
+
+    def __init__(self, rules: Rules, marks: object) -> None:
+        super().__init__(rules)
+        self.marks = marks
+
+    def restore(self, leaves: Leaves) -> Leaves:
+        return leaves[0], self.marks
 
 
 def without_codes(leaf: jax.Array) -> jax.Array:
@@ -112,6 +126,8 @@ def _reshaped(result: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _same_shape(result: jax.Array, before: jax.Array) -> jax.Array:
+def _same_shape(result: jax.Array, *masks: jax.Array) -> jax.Array:
+    """Arithmetic keeps the first mask that holds anything. That of a gradient holds nothing, and it may come first."""
+    before = functools.reduce(lambda a, b: jnp.where(a.any(), a, b), (marks != 0 for marks in masks))
     held = result == _HELD_CODE
-    return _decoded(result, jnp.where(jnp.all(held | (result == _FREE_CODE)), held, before != 0))
+    return _decoded(result, jnp.where(jnp.all(held | (result == _FREE_CODE)), held, before))

@@ -17,6 +17,7 @@ from .._param import Derived, Param
 from .._param.options import Options, check_option_names, in_dtype
 from .._rules.rules import as_flag
 from . import paths as _paths
+from . import selection
 from .reading import Reader
 from .sites import Site, Sites, Where
 
@@ -36,7 +37,10 @@ def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
         return site.leaf.replace(**options) if isinstance(site.leaf, Param) else Param(site.leaf, **options)
 
     sites = Sites(tree)
-    return sites.map(wrapped, sites.select(where))
+    chosen = sites.select(where)
+    if options.get("bounds") is not None or options.get("constraint") is not None:
+        selection.refuse_whole_derived(chosen, "a constraint or bounds")
+    return sites.map(wrapped, chosen)
 
 
 def freeze(tree: T, where: Where = None, *, index: object = None, dtype: DTypeLike | None = None) -> T:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
+from .._param import Param
 from . import frameworks
 from . import paths as _paths
 
@@ -35,6 +37,17 @@ def weights(sites: Sites[Any], where: Where) -> list[Site]:
     matched = _matched(sites, where, [sites.weights, parts], sites.weights)
     chosen = [site for site in (*sites.weights, *parts) if site.path in matched]
     return [site for site in chosen if not any(owner.path in matched for owner in site.owners)]
+
+
+def refuse_whole_derived(chosen: Collection[Site], what: str) -> None:
+    """`what` was probably meant for a derived parameter's value, if all of its several parts are `chosen`."""
+    counts = collections.Counter(site.owner for site in chosen if site.owner and not site.must_stay_frozen)
+    for owner, count in counts.items():
+        if 1 < count == sum(isinstance(part, Param) for part in owner.leaf.parts.values()):
+            raise ValueError(
+                f"{owner.path!r} is a derived parameter, so {what} would apply to each of its parts and not to its "
+                "value. Leave it out of `where`, select single parts, or call hp.merge first."
+            )
 
 
 def _matched(sites: Sites[Any], where: Where, pools: list[list[Site]], for_filters: list[Site]) -> set[str]:

@@ -12,6 +12,7 @@ from .._jax.types import Booleans
 from .._param import Param, like, rules_of
 from .._rules import slicing
 from .._trees import paths as _paths
+from .._trees import selection
 from .._trees.frameworks import is_statistic
 from .._trees.sites import Site, Sites, Where
 
@@ -49,6 +50,7 @@ def prunable(sites: Sites, where: Where) -> list[Site]:
     """The parameters that `where` selects, each once, without the frozen ones."""
     selected = sites.distinct(site for site in sites.select(where) if where or not is_statistic(site.path))
     chosen = [site for site in selected if not (isinstance(site.leaf, Param) and site.leaf.frozen is True)]
+    selection.refuse_whole_derived([site for site in selected if site.owner and not site.owner.leaf.frozen], "pruning")
     if not chosen:
         paths = [site.path for site in selected]
         raise ValueError(

@@ -189,3 +189,11 @@ def test_an_abstract_tree_gets_abstract_codes_and_real_factors():
     w = hp.lora(hp.quantize(tree, "w"), "w", rank=2, key=KEY)["w"]
     assert w.parts["base"].parts["scales"].raw == jax.ShapeDtypeStruct((4, 2), jnp.bfloat16)
     assert w.parts["a"].value.any() and (w.shape, w.dtype) == ((4, 64), jnp.bfloat16)
+
+
+def test_a_rule_for_the_value_is_not_given_to_the_factors():
+    params = hp.lora({"w": normal(4, 4)}, "w", rank=2, key=KEY)
+    for change in (lambda: hp.wrap(params, "w", bounds=(-9, 9)), lambda: hp.pruning.magnitude(params, 0.5)):
+        with pytest.raises(ValueError, match="'w' is a derived parameter.*hp.merge"):
+            change()
+    assert list(hp.pruning.magnitude(params, 0.5, where="w/a")) == ["w/a"]

@@ -151,7 +151,7 @@ READOUTS = {
         lambda tree: sum(jnp.sum(x**2) for x in jax.tree.leaves(tree)),
         lambda k, raw: jnp.sum(leafwise(k, raw) ** 2),
     ),
-    "l1": (lambda tree: optax.tree.norm(tree, ord=1), lambda k, raw: jnp.sum(jnp.abs(leafwise(k, raw)))),
+    "l1": (lambda tree: optax.tree.norm(tree, ord=1), lambda k, raw: jnp.sum(jnp.abs(raw))),
 }
 
 

@@ -93,6 +93,20 @@ def test_training_goes_on_after_a_map(derivative, run):
     close(run(derivative(lambda p: sum(tm(lambda x: jnp.sum(x**2), p).values())))(dyn)["w"].raw, [2, 0])
 
 
+def test_a_gradient_may_come_first(run):
+    step = run(lambda p: tm(lambda g, w: w - 0.5 * g, jax.grad(jnp.sum)(p), p))
+    equal(step(make(X, "dynamic", mask=MASK)).mask, MASK)
+
+
+def test_optaxs_tree_utilities_see_the_value_alone(run):
+    p = make([0.1, 0.2, 0.1], "dynamic", mask=[T, F, T])
+    projected = run(optax.projections.projection_simplex)(p)
+    close(projected.value, [0.3, 0.4, 0.3])
+    equal(projected.mask, [T, F, T])
+    close(run(optax.tree.min)(p), 0.1)
+    assert jax.tree.reduce(jnp.add, tm(jnp.count_nonzero, p)) == 3
+
+
 def test_a_mask_is_in_no_norm():
     p = make(np.zeros((1000, 1000), np.float32), "dynamic", mask=np.arange(1000) < 100)
     assert optax.tree.norm(p, ord=1) == optax.tree.norm(p) == optax.tree.vdot(p, p) == optax.tree.sum(p) == 0

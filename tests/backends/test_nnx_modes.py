@@ -87,6 +87,11 @@ def test_the_optimizer_follows_assignments_to_hijax_variables(hijax, kind):
     close([*model.kernel[...], model.bias[...]], [[0.9, 1], [0.8, 1], [-0.1, -0.1]])
 
 
+def test_the_core_optimizer_refuses_hijax_variables(hijax):
+    with pytest.raises(TypeError, match="'bias' is a hijax value.*nnx.Optimizer"):
+        hp.optimizer(MOMENTUM).init(layer())
+
+
 def test_a_whole_step_compiles_on_ordinary_variables(hijax):
     @jax.jit
     def step(model, optimizer):

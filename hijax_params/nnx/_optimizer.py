@@ -17,6 +17,7 @@ from flax.nnx.filterlib import Filter
 from .._jax.tracing import Tracer
 from .._jax.types import T
 from .._optimizer import OptimizerState, anatomy, optimizer
+from .._optimizer.clocks import StepCounts
 from .._param import Derived, Param, map_leaves
 from .._trees import paths as _paths
 from ._box import filtering
@@ -156,7 +157,8 @@ class Optimizer(nnx.Optimizer):
     """As `nnx.Optimizer`, but held entries never move and have no influence on `tx`.
 
     It follows changes of `frozen` and of masks between steps, and keeps no state for frozen parameters. A shared
-    variable trains as one. `tx` sees `nnx.state(model, wrt)` with plain arrays in it.
+    variable trains as one. `tx` sees `nnx.state(model, wrt)` with plain arrays in it. `step_counts` is as for
+    `hp.optimizer`.
 
     >>> from flax import nnx
     >>> import hijax_params.nnx as hpx
@@ -167,7 +169,15 @@ class Optimizer(nnx.Optimizer):
     ['1.00', '0.89']
     """
 
-    def __init__(self, model: object, tx: optax.GradientTransformation, *, wrt: Filter = nnx.Param) -> None:
+    def __init__(
+        self,
+        model: object,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: Filter = nnx.Param,
+        step_counts: StepCounts | None = None,
+    ) -> None:
+        tx = tx if step_counts is None else optimizer(tx, step_counts=step_counts)
         weights = _Weights(model, wrt, ())
         if not weights.by_path:
             raise ValueError(f"wrt={wrt!r} selects no variable of the {type(model).__name__}, so nothing would train.")

@@ -180,6 +180,16 @@ def test_the_optimizer_follows_frozen_between_steps(mode):
         close([model.a[...], model.b[...]], expected)
 
 
+def test_a_named_step_count_starts_again_for_a_released_parameter():
+    model = Holder(a=hpx.Param(0.0), b=hpx.Param(0.0, frozen=True))
+    tx = optax.scale_by_schedule(lambda count: count + 1.0)
+    optimizer, train = hpx.Optimizer(model, tx, step_counts={optax.ScaleByScheduleState: "count"}), nnx.jit(step)
+    train(model, optimizer)
+    model.b.frozen = False
+    train(model, optimizer)
+    equal([model.a[...], model.b[...]], [1 + 2, 1])
+
+
 def test_pruning_inside_jit_stays_pruned():
     @nnx.jit
     def prune(model):

@@ -100,20 +100,26 @@ def rows():
     mask = np.isin(np.arange(size), chosen)
     ids = np.concatenate([rng.choice(chosen, 256), rng.integers(size, size=256)])
     table, batch = normal(0, size, 256), (jnp.array(ids), jnp.array(normal(1, 512, 256)))
-    job = Job(
-        {"table": table}, lambda p, b: jnp.mean((p["table"][b[0]] - b[1]) ** 2), batch, masks={"table": mask[:, None]}
-    )
+    layer = {"layer": normal(2, 256, 256, scale=1 / 16)}
+
+    def model_loss(params, looked_up, target):
+        return jnp.mean((jnp.tanh(looked_up @ params["layer"]) - target) ** 2)
+
+    def loss(params, batch):
+        return model_loss(params, params["table"][batch[0]], batch[1])
+
+    job = Job({"table": table, **layer}, loss, batch, frozenset(layer), masks={"table": mask[:, None]})
     slot = np.where(mask, np.cumsum(mask) - 1, -1).astype(np.int32)
 
     def split_loss(params, batch):
         ids, target = batch
         slots = jnp.asarray(slot)[ids]
-        return jnp.mean((jnp.where(slots[:, None] >= 0, params["rows"][slots], params["rest"][ids]) - target) ** 2)
+        return model_loss(params, jnp.where(slots[:, None] >= 0, params["rows"][slots], params["rest"][ids]), target)
 
-    split = Job({"rows": table[chosen], "rest": table}, split_loss, batch, frozenset({"rest"}))
+    split = Job({"rows": table[chosen], "rest": table, **layer}, split_loss, batch, frozenset({"rest", *layer}))
     makers = everyone(job, ours=functools.partial(contenders.ours, storage="compact"))
     makers["by hand"] = lambda: contenders.by_hand(split)
-    compare("64 trainable rows of 50257x256, 512 lookups", makers, rounds=15, calls=15)
+    compare("64 trainable rows of 50257x256, 512 lookups into a frozen 256x256 layer", makers, rounds=15, calls=15)
 
 
 def pruned():

@@ -375,6 +375,8 @@ def from_leaves(rules: Rules | StandIn, leaves: Leaves) -> Param:
     if all(map(tracing.is_live, leaves)):
         if tracing.is_gradient_input(leaves[0]):
             storage.trainable(leaves, rules)  # a mask that vmap or scan has sliced away must not pass for no mask
+            if rules.frozen:  # JAX then knows that nothing computed from it alone has a derivative
+                leaves = jax.lax.stop_gradient(leaves)
         leaves = storage.guard(leaves, rules)
         if releasing.is_cut(leaves, rules):
             param._unguarded = releasing.Cut(leaves)

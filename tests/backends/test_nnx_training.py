@@ -433,10 +433,11 @@ def test_an_update_that_is_assigned_to_a_frozen_weight_is_refused_its_gradient(a
     assert jit(loss)(model) == 5
 
 
-def test_a_frozen_layer_that_normalizes_in_place_is_sent_to_unwrap():
+def test_a_frozen_layer_that_normalizes_in_place_still_runs():
     model = hp.freeze(nnx.SpectralNorm(linear([[3], [4]]), rngs=nnx.Rngs(0)))
-    with pytest.raises(TypeError, match=r"hp.unwrap\(model\)\(x\)"):
-        nnx.grad(lambda model: model(jnp.ones(2)).sum())(model)
+    close(
+        nnx.jit(nnx.grad(lambda model, x: model(x).sum(), argnums=(0, 1)))(nnx.clone(model), jnp.ones(2))[1], [0.6, 0.8]
+    )
     grads, dx = nnx.jit(nnx.grad(lambda model, x: hp.unwrap(model)(x).sum(), argnums=(0, 1)))(model, jnp.ones(2))
     close([grads["layer_instance"]["kernel"].raw[:, 0], dx], [[0, 0], [0.6, 0.8]])
     close([*model.layer_instance.kernel[:, 0], model.batch_stats["kernel", "sigma"][...]], [3, 4, 5])

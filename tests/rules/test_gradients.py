@@ -286,3 +286,10 @@ def test_maps_that_change_shapes_or_types_do_not_raise(kind):
         equal(penalty(p).raw, 2 * np.broadcast_to(MASK, (2, 3)))
     assert "None" in repr(jax.tree.map(lambda x: None, p))
     assert jax.tree.leaves(jax.tree.map(lambda x: "label", p))[0] == "label"
+
+
+def test_a_frozen_argument_has_no_backward_pass_even_before_compilation(kind):
+    def products(p):
+        return str(jax.make_jaxpr(jax.grad(lambda p: jnp.sum(p @ A)))(p)).count("dot_general")
+
+    assert products(make(X, kind, frozen=True)) == products(make(X, kind)) - 1

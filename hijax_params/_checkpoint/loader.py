@@ -9,7 +9,6 @@ import collections
 import contextlib
 import dataclasses
 import json
-import math
 import os
 from collections.abc import Iterator
 from typing import Any, Generic
@@ -147,7 +146,7 @@ class Loader(Generic[T]):
                 self._require_equal(first, site)
         chosen = {}
         # Converting a large array takes room, of which there is most before the others are loaded.
-        for site in sorted(named.values(), key=lambda site: -math.prod(self.places[site].shape)):
+        for site in sorted(named.values(), key=lambda site: -self.places[site].room):
             if has_formula((place := self._at_home(site)).leaf, Tie):
                 self._require_tied(site, named)
             else:

@@ -6,6 +6,7 @@ A Derived is one such array. Its parts are places too, for a source that was sav
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -36,6 +37,11 @@ class Place:
     def depth(self) -> int:
         """How many axes are layers."""
         return len(self.shape) - len(self.axes.shape)
+
+    @property
+    def room(self) -> int:
+        """The entries that are on the host while it is loaded: its own, and those of one tensor."""
+        return math.prod(self.shape) + math.prod(self.axes.shape)
 
     @property
     def is_exported(self) -> bool:

@@ -32,6 +32,7 @@ DTYPES = {name: np.dtype(getattr(jnp, name)) for name in _NAMES}
 
 Array = jax.Array | np.ndarray
 
+_CHUNK = 2**16  # entries that are checked at once, so that a check takes no room
 _ALIGNMENT = 64  # JAX's CPU backend adopts a buffer that is aligned so, and copies any other
 
 
@@ -65,15 +66,16 @@ def check_range(array: Array, dtype: np.dtype) -> Array:
         raise TypeError(f"a {array.dtype} value does not fit in {dtype}. Use its `.real`.")
     if isinstance(array, Tracer) or _largest(array.dtype) <= _largest(dtype) < math.inf:
         return array
-    numbers = to_host(array)
-    with np.errstate(invalid="ignore"):
-        if jnp.issubdtype(dtype, jnp.inexact):
-            numbers = numbers if numbers.dtype.isbuiltin == 1 else numbers.astype(np.float32)
-            wrong = np.isfinite(numbers) & (abs(numbers) > np.float64(_largest(dtype)))
-        else:
-            wrong = numbers.astype(dtype) != numbers
-    if wrong.any():
-        raise ValueError(f"the number {numbers[wrong][0]} does not fit in {dtype}. Use a wider dtype.")
+    entries = to_host(array).reshape(-1)
+    for numbers in np.split(entries, range(_CHUNK, entries.size, _CHUNK)):
+        with np.errstate(invalid="ignore"):
+            if jnp.issubdtype(dtype, jnp.inexact):
+                numbers = numbers if numbers.dtype.isbuiltin == 1 else numbers.astype(np.float32)
+                wrong = np.isfinite(numbers) & (abs(numbers) > np.float64(_largest(dtype)))
+            else:
+                wrong = numbers.astype(dtype) != numbers
+        if wrong.any():
+            raise ValueError(f"the number {numbers[wrong][0]} does not fit in {dtype}. Use a wider dtype.")
     return array
 
 

@@ -12,7 +12,7 @@ from .atomic import replace
 from .describe import describe
 from .foreign import restore_foreign
 from .restore import restore
-from .sources import PathLike, checked_path, loading, opened
+from .sources import INDEX, PathLike, checked_path, loading, opened
 from .tensors import Tensor
 
 
@@ -34,7 +34,8 @@ def save(path: PathLike, tree: object, *, base: object = None) -> None:
     if base is None:
         return _write(path, manifest.of(node, tensors), tensors)
     with bases.opened(base, tree) as found:
-        if any(os.path.exists(path) and file.samefile(path) for file in found.files):
+        # A single file would also hide the index of the same name.
+        if any(os.path.exists(x) and file.samefile(x) for file in found.files for x in (path, path + INDEX)):
             raise ValueError(f"{path!r} is the base, without which the new file could not be read. Pass another path.")
         _write(path, *deltas.against(found, node, tensors))
 

@@ -129,6 +129,9 @@ def test_a_delta_is_not_mistaken_for_weights_and_never_replaces_its_base(path, t
     with pytest.raises(ValueError, match="is the base"):
         hp.save(path, {"w": W}, base=path)
     equal(safetensors.numpy.load_file(path)["w"], W)
+    write_shards(tmp_path, {"w": W})
+    with pytest.raises(ValueError, match="is the base"):
+        hp.save(tmp_path / "model.safetensors", {"w": W}, base=tmp_path)
 
 
 @pytest.mark.parametrize("wrap", [lambda w: hp.Param(w, storage="ref"), nnx.Param], ids=["ref", "nnx"])

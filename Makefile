@@ -7,7 +7,7 @@ WORKERS ?= auto
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-flags test-long test-torch test-install lint bench gpt2 clean
+.PHONY: demo test test-flags test-long test-torch test-install lint bench gpt2 lora bench-lora clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.fine_tune
@@ -40,6 +40,12 @@ bench: $(VENV)/has-dev
 
 gpt2: $(VENV)/has-gpt2
 	$(BIN)/python -m examples.new_tokens
+
+lora: $(VENV)/has-lora
+	$(BIN)/python -m examples.lora $(ARGS)
+
+bench-lora: $(VENV)/has-torch
+	$(BIN)/python -m benchmarks.lora
 
 clean:
 	rm -rf .venv .venv-* dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -70,13 +70,11 @@ class Adapted(Structure):
     def _dot(self, product: Product, other: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         _, labels, result = product.labels
         x, factors = Labelled(other, labels), (self._labelled(a), self._labelled(b))
-        sizes = {
-            label: size for each in (x, *factors) for label, size in zip(each.labels, each.array.shape, strict=True)
-        }
+        sizes = dict(enumerate(self.shape))  # the rank and the operand's other axes multiply both costs alike
 
         def cost(order: tuple[Labelled, ...]) -> int:
             first, second = {*labels, *order[0].labels}, set(order[1].labels)
-            return sum(math.prod(map(sizes.__getitem__, step)) for step in (first, first & {*result} | second))
+            return sum(math.prod(sizes.get(x, 1) for x in step) for step in (first, first & {*result} | second))
 
         first, second = min(factors, factors[::-1], key=cost)
         options = product.params["precision"], widest(other.dtype, a.dtype, b.dtype, product.dtype)

@@ -47,7 +47,9 @@ class _Returns:
 
 
 @rule(*programs.CHECKPOINTS)
-def _checkpoint(equation: JaxprEqn, operands: list[Slot]) -> list[Slot]:
+def _checkpoint(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
+    if equation.params.get("differentiated"):  # a backward pass inside the function, which cannot be called anew
+        return None
     outside, returns = current_trace(), _Returns(equation)
 
     def brought_in(x: Slot) -> Slot:

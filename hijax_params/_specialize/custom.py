@@ -43,9 +43,15 @@ class Custom(Structure):
         parts = [tracked(part, f"{self.path}/{name}") for name, part in self.parts.items()]
         return computed(call(lambda *values: function(**dict(zip(self.parts, values, strict=True))), parts))
 
-    def _shortcut(self, name: str, operand: jax.Array) -> jax.Array | None:
+    def _shortcut(self, name: str, operand: jax.Array, shape: Shape) -> jax.Array | None:
         member = getattr(self.fn, name, None)
-        return member and self._call(lambda **parts: member(operand, **{name: Param(x) for name, x in parts.items()}))
+        result = member and self._call(lambda **parts: member(operand, **{key: Param(x) for key, x in parts.items()}))
+        if result is not None and np.shape(result) != shape:
+            raise ValueError(
+                f"at {self.path.partition('/')[2]!r}: `{name}` of {self.fn!r} returned shape {np.shape(result)} for "
+                f"an operand of shape {operand.shape}. It must return {shape}, as the value would give, or None."
+            )
+        return None if result is None else result.astype(self.dtype)
 
     def _cast(self, x: jax.Array) -> jax.Array:
         for cast in self.casts:
@@ -70,7 +76,7 @@ class Custom(Structure):
         if isinstance(move, Transpose) and move.axes == (1, 0):
             return dataclasses.replace(self, is_transposed=not self.is_transposed)
         if isinstance(move, Take) and move.axis == self.is_transposed and not any(move.spec):
-            rows = self._shortcut("take", move.ids)
+            rows = self._shortcut("take", move.ids, (*move.ids.shape, *self.own_shape[1:]))
             return None if rows is None else self._cast(jnp.moveaxis(rows, -1, 0) if self.is_transposed else rows)
         if isinstance(move, Layers) and self._has_layers:
             return self._with_parts(move, own_shape=self.own_shape[1:], stacked=self.stacked - 1)
@@ -93,11 +99,12 @@ class Custom(Structure):
         rest = tuple(label for label in labels if label != summed[0])
         x = Labelled(other, labels).ordered((*rest, summed[0])).astype(self.dtype)
         flat, is_right = x.reshape(-1, x.shape[-1]), summed[0] == self.is_transposed
+        shape = (flat.shape[0], self.shape[1 - summed[0]])
         with precision:
-            y = self._shortcut("rmatmul", flat) if is_right else self._shortcut("matmul", flat.T)
+            y = self._shortcut("rmatmul", flat, shape) if is_right else self._shortcut("matmul", flat.T, shape[::-1])
         if y is None:
             return None
-        y = (y if is_right else y.T).reshape(*x.shape[:-1], self.shape[1 - summed[0]])
+        y = (y if is_right else y.T).reshape(*x.shape[:-1], shape[1])
         return Labelled(y, (*rest, 1 - summed[0])).ordered(result).astype(product.dtype)
 
 

@@ -1,6 +1,6 @@
 """A weight that does not train. It has no derivative, and no copy of it is kept for the backward pass.
 
-Its moves wait until a product needs it. That product is a checkpoint, so the backward pass makes them again.
+Its moves wait until a product needs it. The backward pass of that product makes them again.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import functools
 
 import jax
 
+from .._jax.linear import linear_map
 from .._jax.types import Shape
 from .moves import Cast, DynamicSlice, Entry, Layers, Move, Reshape, StopGradient
 from .products import Product
@@ -49,17 +50,22 @@ class Frozen(Structure):
         if isinstance(self.source, Structure):
             return None
         array = Frozen(self.source, self.moves).dense()  # now, and not once for each layer
-        if isinstance(move, Layers):  # a slice of the stack would be a copy, so each layer reads the stack itself
+        # A part of the stack would be a copy, so each layer reads the stack itself. See DynamicSlice for small floats.
+        if isinstance(move, Layers) and (move.stop - move.start < len(array) or array.dtype.itemsize == 1):
             return Frozen(array, (DynamicSlice(0, move.index, 1), Reshape(array.shape[1:])), self.casts)
         return Frozen(move.on(array), (), self.casts)
 
     def product(self, product: Product, other: jax.Array) -> jax.Array:
-        is_stored = self.is_free and not (self.moves or self.casts)
-        return (_product if is_stored else _recomputed_product)(product, self, other)
+        if self.is_free and not (self.moves or self.casts):
+            return product(self.dense(), other)
+        leaves, treedef = jax.tree.flatten(self)
+        return linear_map(_Times(product, treedef), other, *leaves)
 
 
-def _product(product: Product, weight: Frozen, other: jax.Array) -> jax.Array:
-    return product(weight.dense(), other)
+@dataclasses.dataclass(frozen=True)
+class _Times:
+    product: Product
+    treedef: jax.tree_util.PyTreeDef
 
-
-_recomputed_product = jax.checkpoint(_product, static_argnums=0)
+    def __call__(self, other: jax.Array, *leaves: jax.Array) -> jax.Array:
+        return self.product(self.treedef.unflatten(leaves).dense(), other)

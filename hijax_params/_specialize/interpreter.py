@@ -1,6 +1,6 @@
 """Running a jaxpr in which some values are structures.
 
-An equation with no structure among its operands runs as it is. Any other goes to the rule for its primitive. If there
+An equation with a structure among its operands, or a linear solve in it, goes to the rule for its primitive. If there
 is none, or it returns None, the operands are computed, so nothing that an equation does can be bypassed by accident.
 """
 
@@ -83,7 +83,7 @@ def evaluate(body: Body, operands: Sequence[Slot]) -> list[Slot]:
 
 
 def _results(equation: JaxprEqn, operands: list[Slot]) -> Sequence[Slot]:
-    if not any(isinstance(x, Tracked) for x in operands):
+    if not (any(isinstance(x, Tracked) for x in operands) or programs.has_linear_solve(equation)):
         return equations.bind(equation, operands)
     results = None
     if function := RULES.get(equations.operation(equation)):
@@ -107,6 +107,8 @@ def call(function: Callable[..., T], operands: Sequence[Slot], finish: Callable[
         found["leaves"] = [None if trace_of(x) is current_trace() else x for x in leaves]
         return [x for x in leaves if trace_of(x) is current_trace()]
 
-    body = programs.traced(flat, [jax.eval_shape(dense, untracked(operands[i])) for i in places])
+    with report.recording():  # into nothing, as finding a type computes no weight
+        types = [jax.eval_shape(dense, untracked(operands[i])) for i in places]
+    body = programs.traced(flat, types)
     results = iter(finish(evaluate(body, [operands[i] for i in places])))
     return found["treedef"].unflatten(next(results) if x is None else x for x in found["leaves"])

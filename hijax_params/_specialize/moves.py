@@ -191,7 +191,11 @@ class DynamicSlice(Selection):
         return (self.size,)
 
     def on(self, x: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(x, self.start, self.size, self.axis, allow_negative_indices=False)
+        start = self.start
+        if x.dtype.itemsize == 1:
+            # XLA widens small floats to slice them. In a loop it would widen all the layers beforehand, and keep them.
+            x, start = jax.lax.optimization_barrier((x, start))
+        return jax.lax.dynamic_slice_in_dim(x, start, self.size, self.axis, allow_negative_indices=False)
 
 
 @node
@@ -287,7 +291,7 @@ class Shard(Entry):
         mesh, spec = self.sharding.mesh, self.sharding.spec
         if mesh.explicit_axes and set(jax.tree.leaves(tuple(spec))) <= set(mesh.explicit_axes):
             x = jax.sharding.reshard(x, self.sharding) if any(spec) and explicit_spec(x) != tuple(spec) else x
-        return Operand(x, self.shape(x.shape), spec)
+        return Operand(x, self.shape(np.shape(x)), spec)
 
     def on_mask(self, mask: np.ndarray) -> np.ndarray | None:
         return None if any(self.sharding.spec) else mask

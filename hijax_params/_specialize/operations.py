@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, primitives
 from jax.lax import GatherScatterMode
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from .._jax import equations, programs
+from .._jax.types import Shape
 from .._rules.hold import hold
 from . import moves, report
 from .interpreter import Slot, Tracked, computed, rule, tracked
@@ -30,8 +32,8 @@ def _after(value: Value | None, steps: Sequence[Move]) -> Value | None:
     return value
 
 
-def _types(equation: JaxprEqn) -> tuple[Any, Any]:
-    return equation.invars[0].aval, equation.outvars[0].aval
+def _types(equation: JaxprEqn) -> tuple[ShapedArray, ShapedArray]:
+    return cast(ShapedArray, equation.invars[0].aval), cast(ShapedArray, equation.outvars[0].aval)
 
 
 def _followed(equation: JaxprEqn, source: Tracked, steps: Sequence[Move]) -> Slot | None:
@@ -57,23 +59,23 @@ def _move(*operations: equations.Operation) -> Callable[[Reading], Reading]:
     return register
 
 
-def _reshape(after: Any) -> Move:
+def _reshape(after: ShapedArray) -> Move:
     return moves.Reshape(after.shape, tuple(after.sharding.spec))
 
 
 @_move(primitives.transpose_p)
-def _transpose(before: Any, after: Any, permutation: Sequence[int]) -> list[Move]:
+def _transpose(before: ShapedArray, after: ShapedArray, permutation: Sequence[int]) -> list[Move]:
     return [moves.Transpose(tuple(permutation))]
 
 
 @_move(primitives.reshape_p, primitives.squeeze_p, primitives.broadcast_in_dim_p)
-def _same_entries(before: Any, after: Any, **params: Any) -> list[Move] | None:
+def _same_entries(before: ShapedArray, after: ShapedArray, **params: Any) -> list[Move] | None:
     order = params["dimensions"] if "new_sizes" in params else None
     return [*([moves.Transpose(tuple(order))] if order else []), _reshape(after)] if before.size == after.size else None
 
 
 @_move(primitives.convert_element_type_p)
-def _convert(before: Any, after: Any, **params: object) -> list[Move] | None:
+def _convert(before: ShapedArray, after: ShapedArray, **params: object) -> list[Move] | None:
     """A cast to fewer than 16 bits, or to integers, is there for its rounding."""
     keeps_numbers = after.dtype.itemsize >= 2 and any(
         all(jnp.issubdtype(x.dtype, kind) for x in (before, after)) for kind in (jnp.floating, jnp.complexfloating)
@@ -86,45 +88,59 @@ def _convert(before: Any, after: Any, **params: object) -> list[Move] | None:
 
 
 @_move(primitives.copy_p)
-def _copy(before: Any, after: Any) -> list[Move]:
+def _copy(before: ShapedArray, after: ShapedArray) -> list[Move]:
     return []
 
 
 @_move(programs.stop_gradient_p)
-def _stop_gradient(before: Any, after: Any) -> list[Move]:
+def _stop_gradient(before: ShapedArray, after: ShapedArray) -> list[Move]:
     return [moves.StopGradient()]
 
 
 @_move(programs.pvary_p)
-def _vary(before: Any, after: Any, axes: Sequence[str], **params: object) -> list[Move]:
+def _vary(before: ShapedArray, after: ShapedArray, axes: Sequence[str], **params: object) -> list[Move]:
     return [moves.Vary(tuple(axes))]
 
 
 @_move(primitives.sharding_constraint_p)
-def _constraint(before: Any, after: Any, sharding: object, layout: object, **params: object) -> list[Move] | None:
+def _constraint(
+    before: ShapedArray, after: ShapedArray, sharding: object, layout: object, **params: object
+) -> list[Move] | None:
     return [moves.Constrain(sharding, False)] if isinstance(sharding, NamedSharding) and layout is None else None
 
 
-@_move(programs.reshard_p)
-def _reshard(before: Any, after: Any, **params: object) -> list[Move] | None:
-    return [moves.Constrain(after.sharding, True)] if before.sharding.mesh == after.sharding.mesh else None
+@rule(programs.reshard_p)
+def _reshard(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
+    (source,), (before, after) = operands, _types(equation)
+    if before.sharding.mesh == after.sharding.mesh:
+        result = _followed(equation, source, [moves.Constrain(after.sharding, True)])
+        return None if result is None else [result]
+    # Into `auto_axes`, as for indexing with `out_sharding`. A move that is waiting could not be made on the new mesh.
+    nodes = jax.tree.leaves(source.structure, is_leaf=lambda x: isinstance(x, Move))
+    if after.sharding.mesh.explicit_axes or any(isinstance(x, Move) and not isinstance(x, moves.Cast) for x in nodes):
+        return None
+    return [tracked(jax.sharding.reshard(source.structure, after.sharding.update(spec=PartitionSpec())), source.path)]
 
 
 @_move(primitives.slice_p)
-def _slice(before: Any, after: Any, start_indices: Any, limit_indices: Any, strides: Any) -> list[Move] | None:
+def _slice(
+    before: ShapedArray, after: ShapedArray, start_indices: Shape, limit_indices: Shape, strides: Shape | None
+) -> list[Move] | None:
     ends = zip(start_indices, limit_indices, strict=True)
     steps: list[Move] = [moves.Slice(i, *pair) for i, pair in enumerate(ends) if after.shape[i] < before.shape[i]]
     return steps if strides is None or set(strides) == {1} else None
 
 
 @_move(primitives.dynamic_slice_p)
-def _dynamic_slice(before: Any, after: Any, *starts: jax.Array, slice_sizes: Sequence[int]) -> list[Move]:
+def _dynamic_slice(
+    before: ShapedArray, after: ShapedArray, *starts: jax.Array, slice_sizes: Sequence[int]
+) -> list[Move]:
     return [moves.DynamicSlice(i, starts[i], size) for i, size in enumerate(slice_sizes) if size < before.shape[i]]
 
 
 @rule(programs.split_p, programs.unstack_p)
 def _split(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
-    axis, types = equation.params["axis"], [var.aval for var in equation.outvars]
+    axis, types = equation.params["axis"], [cast(ShapedArray, var.aval) for var in equation.outvars]
     ends = np.cumsum([0, *equation.params.get("sizes", [1] * len(types))]).tolist()
     pieces = [
         _after(operands[0].structure, [moves.Slice(axis, start, stop), _reshape(after)]) if stop > start else None

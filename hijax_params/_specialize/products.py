@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from .._jax.sharding import Spec, vary_like
@@ -29,9 +30,9 @@ class Product:
 
     @classmethod
     def of(cls, equation: JaxprEqn, position: int) -> Product:
-        result, ranks = equation.outvars[0].aval, tuple(var.aval.ndim for var in equation.invars)  # type: ignore[attr-defined]
-        options, spec = tuple(equation.params.items()), tuple(result.sharding.spec)  # type: ignore[attr-defined]
-        return cls(equation.primitive, options, position, ranks, result.dtype, spec)  # type: ignore[attr-defined]
+        left, right, result = (cast(ShapedArray, var.aval) for var in (*equation.invars, *equation.outvars))
+        options, spec = tuple(equation.params.items()), tuple(result.sharding.spec)
+        return cls(equation.primitive, options, position, (left.ndim, right.ndim), result.dtype, spec)
 
     def __call__(self, weight: jax.Array, other: jax.Array, **changes: object) -> jax.Array:
         operands = [vary_like(weight, jax.typeof(other)), vary_like(other, jax.typeof(weight))]

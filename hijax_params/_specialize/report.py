@@ -62,6 +62,6 @@ def text(fates: dict[str, Fate]) -> str:
     """A line for each weight. Each path starts with its argument, which is left out if it is the same for all."""
     if not fates:
         return "Nothing to specialize: no argument has a frozen, masked or derived parameter."
-    is_one_argument = len({path.partition("/")[0] for path in fates}) == 1
-    rows = {(path.partition("/")[2] or path) if is_one_argument else path: fates[path] for path in sorted(fates)}
+    is_one_argument = len({path.partition("/")[0] for path in fates}) == 1 and all("/" in path for path in fates)
+    rows = {path.partition("/")[2] if is_one_argument else path: fates[path] for path in sorted(fates)}
     return "\n".join(f"{path:{max(map(len, rows))}}  {fate}" for path, fate in rows.items())

@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 
 from .._jax.types import T
 from .._param import Derived, Param
 from .._trees.frameworks import box_for
 from .._trees.sites import Site, Sites
 from . import report
-from .interpreter import call, computed
+from .interpreter import Slot, call, computed
 from .weights import StructureReader
 
 Result_co = TypeVar("Result_co", covariant=True)
@@ -57,19 +56,21 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
         return result
 
     def explain(*args: object, **kwargs: object) -> None:
-        def rehearse() -> None:
-            _run(fn, *jax.tree.map(_as_array, (args, kwargs)))
+        leaves, treedef = jax.tree.flatten((args, kwargs))
+
+        def rehearse(arrays: dict[int, jax.Array]) -> None:
+            _run(fn, *treedef.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
 
         with report.recording() as fates:
-            jax.eval_shape(rehearse)
+            jax.eval_shape(rehearse, {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)})
         print(report.text(fates))
 
     specialized.explain = explain  # type: ignore[attr-defined]
     return cast(Specialized[T], specialized)
 
 
-def _as_array(leaf: object) -> object:
-    return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+def _ruled(sites: Sites[object]) -> list[Site]:
+    return sites.distinct(site for site in sites.weights if isinstance(site.leaf, Param | Derived))
 
 
 def _plain(site: Site) -> object | None:
@@ -84,20 +85,28 @@ def _is_same(box: object, other: object) -> bool:
 
 def _run(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[T, dict[Site, object]]:
     """The result, and what has become of each box that `fn` has assigned to."""
-    sites = Sites({str(i): arg for i, arg in enumerate(args)} | dict(kwargs))
-    weights = sites.distinct(site for site in sites.weights if isinstance(site.leaf, Param | Derived))
-    boxes = [(site, plain) for site in sites.distinct(sites.all) if (plain := _plain(site)) is not None]
+    trees = {str(name): Sites(arg) for name, arg in [*enumerate(args), *kwargs.items()]}
+    weights: dict[Site, Slot] = {}
+    boxes: dict[int, tuple[Site, object]] = {}  # by identity, with their plain copies
+    for name, sites in trees.items():
+        reader = StructureReader(sites, name)
+        weights |= {site: reader.value(site) for site in _ruled(sites)}
+        boxes |= {site.identity: (site, plain) for site in sites.all if (plain := _plain(site)) is not None}
 
     def on_arrays(*arrays: jax.Array) -> tuple[T, dict[int, object]]:
-        tree = sites.map(dict(zip(weights, arrays, strict=True)).__getitem__, weights, as_view=True)
+        values = dict(zip(weights, arrays, strict=True))
         # A box refuses an assignment from a trace that it was not made in, so `fn` gets new ones.
-        new = {site.identity: jax.tree.map(lambda leaf: leaf, plain) for site, plain in boxes}
-        if new:
-            view = Sites(tree)
-            tree = view.unflatten(new.get(site.identity, site.node) for site in view.all)
-        result = fn(*(tree[str(i)] for i in range(len(args))), **{name: tree[name] for name in kwargs})
-        after = ((new[site.identity], plain) for site, plain in boxes)
-        return result, {i: box for i, (box, before) in enumerate(after) if not _is_same(box, before)}
+        new = {identity: jax.tree.map(lambda leaf: leaf, plain) for identity, (_, plain) in boxes.items()}
 
-    result, changes = call(on_arrays, list(map(StructureReader(sites).value, weights)), computed)
-    return result, {boxes[i][0]: box for i, box in changes.items()}
+        def unwrapped(name: str) -> object:
+            tree = trees[name].map(values.__getitem__, _ruled(trees[name]), as_view=True)
+            if not new:
+                return tree
+            view = Sites(tree)
+            return view.unflatten(new.get(site.identity, site.node) for site in view.all)
+
+        result = fn(*(unwrapped(str(i)) for i in range(len(args))), **{name: unwrapped(name) for name in kwargs})
+        return result, {identity: box for identity, box in new.items() if not _is_same(box, boxes[identity][1])}
+
+    result, changes = call(on_arrays, list(weights.values()), computed)
+    return result, {boxes[identity][0]: box for identity, box in changes.items()}

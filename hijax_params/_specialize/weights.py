@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from .._rules.masks import StaticMask
 from .._storage.compact import unfolded
 from .._trees import paths
 from .._trees.reading import Reader
-from .._trees.sites import Site
+from .._trees.sites import Site, Sites
 from ..derived._lora import Lora
 from ..derived._quantize import Quantized
 from . import custom, report
@@ -27,6 +28,8 @@ from .quantized import quantized
 from .rows import Rows
 from .structure import Value
 
+Found = Callable[..., None]  # tells `explain` what kind of weight this is, and perhaps why it is dense
+
 _BUILT_IN: dict[type, tuple[str, Callable[..., Value]]] = {
     Lora: ("adapter", adapted),
     Quantized: ("quantized", quantized),
@@ -34,55 +37,70 @@ _BUILT_IN: dict[type, tuple[str, Callable[..., Value]]] = {
 
 
 class StructureReader(Reader):
-    """Its values are slots of the interpreter."""
+    """Its values are slots of the interpreter. `name` is that of the argument, with which `explain` starts a path."""
+
+    def __init__(self, sites: Sites[object], name: str) -> None:
+        super().__init__(sites)
+        self._name = name
 
     def _read(self, site: Site) -> Any:
+        path = f"{self._name}/{site.path}".removesuffix("/")
+        # A part of an adapter or a quantized weight has no uses of its own.
+        is_inside = site.owner is not None and type(site.owner.leaf.fn) in _BUILT_IN
+        found = (lambda *_: None) if is_inside else functools.partial(report.found, path)
         if isinstance(site.leaf, Param):
             with paths.at(site.path):
-                value, kind, dense_because = _param(site.leaf)
-            if kind and not (site.owner and type(site.owner.leaf.fn) in _BUILT_IN):
-                report.found(site.path, kind, dense_because)
-            return tracked(value, site.path)
+                return tracked(_param(site.leaf, found), path)
         if isinstance(site.leaf.fn, Tie):
-            report.found(site.path, site.leaf.fn.label)
+            found(site.leaf.fn.label)
             return _applied(site.leaf.fn.apply, [self.value(self.target(site))])
-        site.leaf.check()
-        return _derived(site, {name: self.value(self._parts[site, id(x)]) for name, x in site.leaf.parts.items()})
+        parts: dict[str, Slot] = {
+            name: self.value(self._parts[site, id(part)]) for name, part in site.leaf.parts.items()
+        }
+        with paths.at(site.path):
+            return _derived(site.leaf, parts, path, found)
 
 
 def _applied(function: Callable[..., jax.Array], operands: list[Slot]) -> Slot:
     return call(function, operands) if any(isinstance(x, Tracked) for x in operands) else function(*operands)
 
 
-def _derived(site: Site, parts: dict[str, Slot]) -> Slot:
-    derived: Derived = site.leaf
+def _derived(derived: Derived, parts: dict[str, Slot], path: str, found: Found) -> Slot:
+    derived.check()
     fn, values = derived.fn, {name: untracked(part) for name, part in parts.items()}
     if type(fn) in _BUILT_IN:
         kind, make = _BUILT_IN[type(fn)]
-        if not (site.owner and type(site.owner.leaf.fn) in _BUILT_IN):
-            report.found(site.path, kind)
-        return tracked(make(fn, **values), site.path)
-    if not any(hasattr(fn, member) for member in custom.MEMBERS):
-        report.found(site.path, "derived", "its function has no take, matmul or rmatmul")
-        return _applied(lambda *arrays: fn(**dict(zip(parts, arrays, strict=True))), list(parts.values()))
-    report.found(site.path, "derived")
-    with paths.at(site.path):
-        stacked = custom.stacked(derived)
-    return Tracked(custom.Custom(values, fn, site.path, derived.shape, derived.dtype, stacked), site.path)
+        found(kind)
+        return tracked(make(fn, **values), path)
+    if any(hasattr(fn, member) for member in custom.MEMBERS):
+        found("derived")
+        return Tracked(custom.Custom(values, fn, path, derived.shape, derived.dtype, custom.stacked(derived)), path)
+    found("derived", "its function has no take, matmul or rmatmul")
+    return _applied(lambda *arrays: fn(**dict(zip(parts, arrays, strict=True))), list(parts.values()))
 
 
-def _param(param: Param) -> tuple[Value, str, str]:
-    """Its value, what `explain` calls it, and why it is dense if it need not have been."""
-    pattern, is_compact = pattern_of(param), param.storage == "compact"
-    obstacle = _obstacle(param) if is_compact else ""
-    if is_compact and not obstacle:
-        return _rows(param), "compact", ""
-    if not isinstance(pattern, np.ndarray) or not param.size:
-        return param.value, *(("", "") if pattern is None else ("held by data", "its flag or mask is not static"))
+def _param(param: Param, found: Found) -> Value:
+    pattern = pattern_of(param)
+    obstacle = _obstacle(param) if param.storage == "compact" else None
+    if obstacle == "":
+        found("compact")
+        return _rows(param)
+    if pattern is None or not param.size:
+        return param.value
+    if not isinstance(pattern, np.ndarray):
+        found("masked", "its flag or mask is not static")
+        return param.value
     if param.hook and not pattern.any():
-        return param.value, "frozen", "it has a hook, which must run"
+        found("frozen", "it has a hook")
+        return param.value
     value = held(param.value, pattern)
-    return value, "compact" if is_compact else {Frozen: "frozen", Held: "held layers"}.get(type(value), ""), obstacle
+    if obstacle:
+        found("compact", obstacle)
+    elif isinstance(value, Frozen | Held):
+        found("frozen" if isinstance(value, Frozen) else "held layers")
+    elif not pattern.all():
+        found("masked", "its mask holds no whole layer")
+    return value
 
 
 def _obstacle(param: Param) -> str:

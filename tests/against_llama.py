@@ -57,7 +57,9 @@ def test_other_llamas_have_the_logits_of_transformers(tmp_path, options):
 
 def test_transformers_and_peft_load_what_the_example_exports(smol, tmp_path):
     folder, model, ids = smol
-    params = lora.main(["--steps=2", f"--out={tmp_path}"])[0]["params"]
+    options, params = lora_inputs.read([f"--out={tmp_path}"]), lora.adapt(model, lora.load_base(model, folder))
+    params = lora.train(model, {"params": params, "state": lora.tx.init(params), "step": 0}, options.text, 2)["params"]
+    lora.export(model, params, folder, options.name, tmp_path)
 
     # The merged weights are rounded to the checkpoint's bfloat16.
     rounded = hp.freeze(hp.freeze(hp.merge(params), dtype=model.dtype), dtype="float32")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax._src.interpreters import remat
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -75,9 +76,17 @@ def _batch(operands: list[jax.Array], axes: Sequence[int | None], *, function: F
     return _linear_p.bind(*operands, function=_Mapped(function, tuple(axes))), 0
 
 
+def _remat(context: object, *operands: jax.Array, function: Function) -> tuple[object, ...]:
+    """The checkpoint of `jax_remat3` asks its policy before any derivative, so it must see the product too."""
+    (call,) = jax.make_jaxpr(functools.partial(_run, function=function))(*operands).eqns
+    (result,), *saved, again = remat.rules[call.primitive](context, *operands, **call.params)
+    return result, *saved, lambda *args: again(*args)[0]
+
+
 _linear_p.def_impl(_run)
 _linear_p.def_abstract_eval(_result_type)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_run, multiple_results=False))
 ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose
 batching.primitive_batchers[_linear_p] = _batch
+remat.rules[_linear_p] = _remat

@@ -34,13 +34,11 @@ class Adapted(Structure):
     def shape(self) -> Shape:
         return self.base.shape
 
-    def dense(self) -> jax.Array:
-        def change(a: jax.Array, b: jax.Array) -> jax.Array:
-            axes, dtype = tuple(range(len(self.shape))), widest(a.dtype, b.dtype)
-            return self.scale * self._labelled(a).times(self._labelled(b), axes, "highest", dtype).ordered(axes)
+    def _change(self) -> _Change:
+        return _Change(dense(self.a), dense(self.b), self.shape, self.scale)
 
-        base = dense(self.base)
-        return _sum(base, with_spec(change, explicit_spec(base), dense(self.a), dense(self.b)))
+    def dense(self) -> jax.Array:
+        return self._change().merged(dense(self.base))
 
     def moved(self, move: Move) -> Adapted | None:
         for_a, for_b = (move.for_part(self.shape, factor.shape) for factor in (self.a, self.b))
@@ -54,12 +52,34 @@ class Adapted(Structure):
         return trained_layers(self.shape[0], self.base, self.a, self.b)
 
     def product(self, product: Product, other: jax.Array) -> jax.Array | None:
-        if not (product.is_dot or self._convolves(product)) or (base := product.with_value(self.base, other)) is None:
-            return None
-        change = functools.partial(self._dot if product.is_dot else self._convolution, product)
-        return _sum(base, with_spec(change, product.spec, other, dense(self.a), dense(self.b)))
+        change = self._change()
+        base = product.with_value(self.base, other) if product.is_dot or change.convolves(product) else None
+        return None if base is None else change.added_to(base, product, other)
 
-    def _axes(self, factor: Value) -> tuple[int, ...]:
+
+@node
+class _Change:
+    """The factors as arrays. Its two operations are jitted, so that layers of one shape are traced once."""
+
+    a: jax.Array
+    b: jax.Array
+    shape: Shape = static()
+    scale: float = static()
+
+    @jax.jit
+    def merged(self, base: jax.Array) -> jax.Array:
+        def change(a: jax.Array, b: jax.Array) -> jax.Array:
+            axes, dtype = tuple(range(len(self.shape))), widest(a.dtype, b.dtype)
+            return self.scale * self._labelled(a).times(self._labelled(b), axes, "highest", dtype).ordered(axes)
+
+        return _sum(base, with_spec(change, explicit_spec(base), self.a, self.b))
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def added_to(self, base: jax.Array, product: Product, other: jax.Array) -> jax.Array:
+        change = functools.partial(self._dot if product.is_dot else self._convolution, product)
+        return _sum(base, with_spec(change, product.spec, other, self.a, self.b))
+
+    def _axes(self, factor: jax.Array) -> tuple[int, ...]:
         """Those of the weight that `factor` has."""
         return tuple(axis for axis, size in enumerate(self.shape) if factor.shape[axis] == size)
 
@@ -86,7 +106,7 @@ class Adapted(Structure):
         varying = [{axis for axis in self._axes(factor) if self.shape[axis] > 1} for factor in (self.a, self.b)]
         return next((i for i in (0, 1) if varying[i] <= {features} and features not in varying[1 - i]), None)
 
-    def _convolves(self, product: Product) -> bool:
+    def convolves(self, product: Product) -> bool:
         params = product.params
         is_plain = product.position == params["feature_group_count"] == params["batch_group_count"] == 1
         return is_plain and any(self._mixer(axis) is not None for axis in params["dimension_numbers"].rhs_spec[:2])
@@ -117,13 +137,16 @@ def _sum(base: jax.Array, change: jax.Array) -> jax.Array:
 
 
 def adapted(formula: Lora, a: Value, b: Value, base: Value) -> Adapted:
-    shape, stacked, rank = base.shape, len(a.shape) - 2, a.shape[-1]
+    return Adapted(base, *_as_parts(formula, base.shape, a, b), formula.alpha / a.shape[-1])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _as_parts(formula: Lora, shape: Shape, a: Value, b: Value) -> tuple[Value, Value]:
+    stacked, rank = len(a.shape) - 2, a.shape[-1]
 
     def spread(factor: Value, axes: tuple[int, ...]) -> Value:
         own = (size if axis < stacked or axis - len(shape) in axes else 1 for axis, size in enumerate(shape))
         return moved_anyhow(factor, Reshape((*own, rank)))
 
     b = moved_anyhow(b, Transpose((*range(stacked), stacked + 1, stacked)))
-    return Adapted(
-        base, spread(a, formula.in_axes), spread(b, formula.out_axes(len(shape) - stacked)), formula.alpha / rank
-    )
+    return spread(a, formula.in_axes), spread(b, formula.out_axes(len(shape) - stacked))

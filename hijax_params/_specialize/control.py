@@ -17,8 +17,8 @@ from jax.sharding import NamedSharding
 from .._jax import equations, programs
 from .._jax.tracing import current_trace
 from . import report
+from .entries import Entry, Layers, Operand, Shard
 from .interpreter import Slot, Tracked, computed, evaluate, rule, tracked, untracked
-from .moves import Entry, Layers, Operand, Shard
 from .structure import Value, moved, trained_layers
 
 _LONGEST_RUNS = 8  # each run is a loop to compile, so the shorter ones of a ragged mask are joined

@@ -16,8 +16,9 @@ import numpy as np
 from .._jax.types import Shape
 from .._param import Derived, Param
 from .._rules.formula import Function
+from .entries import Layers, Shard
 from .interpreter import call, computed, tracked
-from .moves import Cast, Layers, Move, Shard, Take, Transpose, Vary
+from .moves import Cast, Move, Take, Transpose, Vary
 from .products import Labelled, Product, widest
 from .structure import Structure, Value, moved, node, static, trained_layers
 

@@ -12,7 +12,8 @@ import jax
 
 from .._jax.linear import linear_map
 from .._jax.types import Shape
-from .moves import Cast, DynamicSlice, Entry, Layers, Move, Reshape, StopGradient
+from .entries import Entry, Layers
+from .moves import Cast, DynamicSlice, Move, Reshape, StopGradient
 from .products import Product
 from .structure import Structure, Value, dense, node
 

@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from .._jax.sharding import Spec, explicit_spec, varying_axes, with_spec
+from .._jax.sharding import Spec, varying_axes, with_spec
 from .._jax.types import Shape
 from .structure import node, static
 
@@ -219,14 +217,14 @@ class Take(Selection):
         return dataclasses.replace(self, spec=spec) if move is self else move
 
 
-def _devices(mesh: Mesh | AbstractMesh, names: object) -> int:
+def devices(mesh: Mesh | AbstractMesh, names: object) -> int:
     return math.prod(mesh.shape[name] for name in jax.tree.leaves(names) if isinstance(name, str))
 
 
-def _fitted(sharding: NamedSharding, part: Shape) -> NamedSharding:
+def fitted(sharding: NamedSharding, part: Shape) -> NamedSharding:
     """`sharding`, along the axes of a part that the devices divide."""
     pairs = zip(sharding.spec, part, strict=False)
-    spec = (None if size == 1 or size % _devices(sharding.mesh, names) else names for names, size in pairs)
+    spec = (None if size == 1 or size % devices(sharding.mesh, names) else names for names, size in pairs)
     return sharding.update(spec=PartitionSpec(*spec))
 
 
@@ -241,67 +239,4 @@ class Constrain(Move):
         return (jax.sharding.reshard if self.is_explicit else jax.lax.with_sharding_constraint)(x, self.sharding)
 
     def for_part(self, whole: Shape, part: Shape) -> Move:
-        return self if part == whole else Constrain(_fitted(self.sharding, part), self.is_explicit)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Operand:
-    """An `array` on its way into a loop or a `shard_map`. It stands in a structure for what the body will get."""
-
-    array: jax.Array
-    shape: Shape
-    spec: PartitionSpec | None = None
-
-
-class Entry(Move):
-    """A move into a body. Its `on` gives an Operand, on which nothing can be computed until the body replaces it."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Layers(Selection, Entry):
-    """Into a `scan` over the layers from `start` to `stop`."""
-
-    start: int
-    stop: int
-    axis = 0
-
-    @property
-    def picked(self) -> Shape:
-        return ()
-
-    @functools.cached_property
-    def index(self) -> Any:
-        """The number of the layer."""
-        return Operand(jnp.arange(self.start, self.stop), ())
-
-    def on(self, x: jax.Array) -> Any:
-        return Operand(Slice(0, self.start, self.stop).on(x), x.shape[1:])
-
-    def on_mask(self, mask: np.ndarray) -> np.ndarray:
-        return mask[self.start : self.stop].any(0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Shard(Entry):
-    """Into a `shard_map`."""
-
-    sharding: NamedSharding
-
-    def on(self, x: jax.Array) -> Any:
-        mesh, spec = self.sharding.mesh, self.sharding.spec
-        if mesh.explicit_axes and set(jax.tree.leaves(tuple(spec))) <= set(mesh.explicit_axes):
-            x = jax.sharding.reshard(x, self.sharding) if any(spec) and explicit_spec(x) != tuple(spec) else x
-        return Operand(x, self.shape(np.shape(x)), spec)
-
-    def on_mask(self, mask: np.ndarray) -> np.ndarray | None:
-        return None if any(self.sharding.spec) else mask
-
-    def shape(self, before: Shape) -> Shape:
-        spec = (*self.sharding.spec, *[None] * len(before))
-        return tuple(size // _devices(self.sharding.mesh, names) for size, names in zip(before, spec, strict=False))
-
-    def keeps(self, before: Shape, axis: int) -> int | None:
-        return axis if self.shape(before)[axis] == before[axis] else None
-
-    def for_part(self, whole: Shape, part: Shape) -> Move:
-        return Shard(_fitted(self.sharding, part))
+        return self if part == whole else Constrain(fitted(self.sharding, part), self.is_explicit)

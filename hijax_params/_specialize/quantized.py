@@ -8,8 +8,9 @@ import jax
 
 from .._jax.types import Shape
 from ..derived._quantize import Quantized
+from .entries import Shard
 from .frozen import Frozen
-from .moves import Move, Shard, Take
+from .moves import Move, Take
 from .structure import Structure, Value, dense, moved_anyhow, node, static
 
 

@@ -14,7 +14,8 @@ import numpy as np
 from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import Shape
 from .._rules.masks import StaticMask
-from .moves import Layers, Move, Slice, Take
+from .entries import Layers
+from .moves import Move, Slice, Take
 from .products import Product
 from .structure import Structure, Value, dense, moved_anyhow, node, static
 

@@ -169,7 +169,8 @@ def test_what_falls_back_is_computed_once_and_before_the_loop():
     jaxpr = jax.make_jaxpr(hp.specialize(loss))(w, X)
     merges = [x for x in equations_in(jaxpr) if x.primitive is jax.lax.dot_general_p and x.outvars[0].aval.size == 64]
     assert len(merges) == 1
-    assert any(each is merges[0] for each in jaxpr.eqns)
+    loop = next(each for each in jaxpr.eqns if each.primitive is jax.lax.scan_p)
+    assert not any(each is merges[0] for each in equations_in(loop.params["jaxpr"]))
     assert_same_meaning(loss, w, X)
 
 

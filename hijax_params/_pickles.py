@@ -2,9 +2,15 @@
 
 import sys
 
+from ._implicit import iteration
 from ._rules import masks
 from ._storage import hitype
-from ._trees import tables, vectors
+from ._trees import tables
 
-for _name, _module in {"_masks": masks, "_hitype": hitype, "_summary": tables, "_ravel": vectors}.items():
+for _name, _module in {
+    "_masks": masks,
+    "_hitype": hitype,
+    "_summary": tables,
+    "_implicit._iteration": iteration,
+}.items():
     sys.modules[f"{__package__}.{_name}"] = _module

@@ -118,8 +118,8 @@ def flattener() -> Caller:
     if surprise := _first_surprise():
         raise NotImplementedError(
             f"hijax_params cannot tell who flattens a Param under jax {JAX_VERSION}: it does not recognise {surprise}. "
-            'Hooks, constraints, dynamic masks and the "hijax" and "ref" storages need that. Upgrade hijax_params, or '
-            "install an earlier jax. Flags and static masks work as they are."
+            'Hooks, constraints, dynamic masks, Derived and the "hijax" and "ref" storages need that. Upgrade '
+            "hijax_params, or install an earlier jax. Flags and static masks work as they are."
         )
     return _flattener()
 

@@ -22,7 +22,6 @@ from .._jax.types import Booleans, Shape
 from .._param import trained
 from .._rules.rules import Rules
 from .._storage import storage_for
-from .._storage.compact import folded, unfolded
 from . import anatomy
 from .clocks import Clocks
 from .groups import LabelError
@@ -248,11 +247,11 @@ def _moved(old: jax.Array, fresh: jax.Array, before: Seat, after: Seat, was_trai
     for mask in (before.rules.trainable(old), after.rules.trainable(old)):
         kept = kept if mask is None else mask & kept
     stored = storage_for(after.rules).to_trained(jnp.where(kept, old, fresh), after.rules)
-    return stored if stored.shape == after.shape else unfolded(stored, after.rules)
+    return stored if stored.shape == after.shape else storage_for(after.rules).unfolded(stored, after.rules)
 
 
 def _dense(seen: jax.Array, seat: Seat) -> jax.Array:
-    stored = folded(seen, seat.rules) if seen.ndim == len(seat.value_shape) else seen
+    stored = storage_for(seat.rules).folded(seen, seat.rules) if seen.ndim == len(seat.value_shape) else seen
     return storage_for(seat.rules).from_trained(stored, seat.rules)
 
 

@@ -16,13 +16,22 @@ import numpy as np
 import optax
 
 from .._jax.types import Booleans
-from .._param import Param, ends_of, like, mark_as_update, pattern_of, refs_of, rules_of, trained, with_trained
-from .._param.adding import projected
+from .._param import (
+    Param,
+    ends_of,
+    like,
+    mark_as_update,
+    pattern_of,
+    projected,
+    refs_of,
+    rules_of,
+    trained,
+    with_trained,
+)
 from .._rules.hold import select
 from .._rules.masks import broadcasts
 from .._rules.rules import NOTHING, Rules
 from .._storage import storage_for
-from .._storage.compact import folded, unfolded
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
 from .._trees.sites import Site, Sites, open_node
@@ -68,12 +77,12 @@ class View:
 
     def _seen(self, i: int, stored: jax.Array) -> jax.Array:
         stored = stored.astype(jnp.float32) if _is_small_float(stored) else stored
-        return stored if i in self._as_stored else unfolded(stored, self.rules(i))
+        return stored if i in self._as_stored else storage_for(self.rules(i)).unfolded(stored, self.rules(i))
 
     def _stored(self, i: int, seen: jax.Array) -> jax.Array:
         leaf = self.sites.all[i].leaf
         seen = seen.astype(leaf.dtype) if _is_small_float(leaf) else seen
-        return seen if i in self._as_stored else folded(seen, self.rules(i))
+        return seen if i in self._as_stored else storage_for(self.rules(i)).folded(seen, self.rules(i))
 
     def _tree(self, arrays: Sequence[jax.Array | None], masks: Sequence[Booleans | None]) -> optax.Params:
         pairs = zip(arrays, masks, strict=True)

@@ -4,7 +4,8 @@ Pickles name `from_raw` and `Param` in this module.
 """
 
 from . import export  # noqa: F401  (it registers Param with `jax.export`)
-from .derived import Derived, Tie
+from .adding import Ends, projected
+from .derived import Derived, resolved, with_parts
 from .operations import (
     Edits,
     by_value,
@@ -18,23 +19,37 @@ from .operations import (
     trained,
     with_trained,
 )
+from .options import OPTIONS, Options, StorageName, Value, as_array, check_option_names, in_dtype, raw_for
 from .param import Param, from_leaves, from_raw
+from .tie import Tie
 
 __all__ = [
+    "OPTIONS",
     "Derived",
     "Edits",
+    "Ends",
+    "Options",
     "Param",
+    "StorageName",
     "Tie",
+    "Value",
+    "as_array",
     "by_value",
+    "check_option_names",
     "ends_of",
     "from_leaves",
     "from_raw",
+    "in_dtype",
     "like",
     "map_leaves",
     "mark_as_update",
     "pattern_of",
+    "projected",
+    "raw_for",
     "refs_of",
+    "resolved",
     "rules_of",
     "trained",
+    "with_parts",
     "with_trained",
 ]

@@ -75,10 +75,10 @@ class _Addend:
     def __radd__(self, value: jax.Array) -> jax.Array:
         value, update = jnp.asarray(value), jnp.asarray(self.array)
         result = (value + update).astype(value.dtype)
-        if self.ends is not None:
+        if self.ends is not None:  # only a projected update is just this long. Any other is added as it is
             lo, hi = (end.astype(value.dtype) for end in self.ends)
             down, up = (_reach(value, end, side).astype(update.dtype) for end, side in ((lo, -1), (hi, 1)))
-            result = jnp.where(update == 0, result, jnp.where(update <= down, lo, jnp.where(update >= up, hi, result)))
+            result = jnp.where(update == 0, result, jnp.where(update == down, lo, jnp.where(update == up, hi, result)))
         return result if self.trainable is None else jnp.where(self.trainable, result, value)
 
 

@@ -1,4 +1,4 @@
-"""Derived: a parameter that is computed from others, and Tie, the function of one that is computed from elsewhere.
+"""Derived: a parameter that is computed from others.
 
 It is an ordinary pytree node whose children are its parts, so their rules need nothing from it.
 """
@@ -6,7 +6,6 @@ It is an ordinary pytree node whose children are its parts, so their rules need 
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn
@@ -18,11 +17,13 @@ import numpy as np
 from .._jax import callers
 from .._jax.arraylike import ArrayLike, read
 from .._jax.patches import accept_as_operand, defer_products_to
+from .._jax.tracing import Tracer
 from .._jax.types import Shape
 from .._rules.formula import Formula, Function
 from . import crossing
 from .options import Value
 from .param import Param
+from .tie import Tie
 
 _Aux = tuple[Function, tuple[str, ...]]
 
@@ -38,7 +39,8 @@ class Derived(crossing.Readable):
 
     - `take(index, **parts)`, `matmul(x, **parts)` and `rmatmul(x, **parts)` give `w[index]`, `w @ x` and `x @ w` more
       cheaply than the value does, or None. They get the parts themselves.
-    - `parts_for(value)` gives arrays, by name, for the parts that must change to have that value. Loading needs it.
+    - `parts_for(value)` gives arrays, by name, for the parts that take a loaded value. An adapter's is its base.
+    - `stacked` is the number of leading axes that are layers, for `hp.specialize` and for `index=`.
     - `frozen_because` is the message for an attempt to release a part, and `label` is what `summary` shows.
 
     >>> def weight_norm(length, direction):
@@ -97,11 +99,13 @@ class Derived(crossing.Readable):
 
     @property
     def frozen(self) -> bool:
-        """Whether all parts are frozen. Setting it sets them all."""
-        return all(part.frozen for part in self.parts.values())
+        """Whether all parts are frozen. Setting it sets them all. A tie cannot see its target, and says False."""
+        return bool(self.parts) and all(part.frozen for part in self.parts.values())
 
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
+        if isinstance(self.fn, Tie):
+            raise AttributeError(f"{self.fn.path!r} is tied to {self.fn.to!r}, and follows it. Freeze or release that.")
         changed = copy.copy(self)
         for part in changed.parts.values():
             part.frozen = frozen
@@ -156,8 +160,12 @@ class Derived(crossing.Readable):
         return None if self.fn is _itself or isinstance(self.fn, Tie) else self.fn
 
     def _flatten(self) -> tuple[Iterable[object], _Aux]:
-        if hasattr(self, "_resolve") and callers.flattener().only_computes:
-            return [self.value], (self.fn, ("value",))
+        if hasattr(self, "_resolve") and (caller := callers.flattener()).only_computes:
+            return (
+                ([Param(self.value)], (_itself, ("value",)))
+                if caller.reader()
+                else ([self.value], (self.fn, ("value",)))
+            )
         is_read = self._reading() is not None and crossing.is_read(self, callers.flattener())
         fn, parts = (_itself, {"value": Param(self.value)}) if is_read else (self.fn, self.parts)
         return parts.values(), (fn, tuple(parts))
@@ -183,7 +191,10 @@ def resolved(tie: Tie, resolve: Callable[[], jax.Array]) -> Derived:
 
 def _unflatten(aux: _Aux, parts: Iterable[Any]) -> Derived:
     fn, by_name = aux[0], dict(zip(aux[1], parts, strict=True))
-    return resolved(fn, lambda: by_name["value"]) if isinstance(fn, Tie) and by_name else with_parts(fn, by_name)
+    if not isinstance(fn, Tie):
+        return with_parts(fn, by_name)
+    # A jitted function gets the value that went in. What it returns may have another target by now.
+    return resolved(fn, lambda: by_name["value"]) if isinstance(by_name.get("value"), Tracer) else with_parts(fn, {})
 
 
 def _itself(value: jax.Array) -> jax.Array:
@@ -199,39 +210,6 @@ def _result_type(fn: Function, parts: tuple[tuple[str, Shape, np.dtype], ...]) -
 
 
 _remembered_type = functools.lru_cache(1024)(_result_type)  # a user's function may hold tracers, and is not kept
-
-
-@dataclasses.dataclass(frozen=True)
-class Tie(Formula, name="tie"):
-    """Both paths are from the root of the tree that `hp.tie` was given."""
-
-    path: str
-    to: str
-    fn: Function | None
-    shape: Shape
-    dtype: str
-
-    def __call__(self) -> jax.Array:
-        raise TypeError(
-            f"{self.path!r} is tied to {self.to!r} and has no numbers of its own, so it cannot be read alone. Call "
-            "hp.unwrap on the whole tree inside the loss, or use hp.specialize(loss), hp.ravel or a backend's apply."
-        )
-
-    @property
-    def label(self) -> str:
-        return f"tied to {self.to!r}"
-
-    def target(self, now: str) -> str:
-        """The path of the target, if this tie is at `now`: its tree may have been nested, or had its root cut off."""
-        if f"/{now}".endswith(f"/{self.path}"):
-            return now.removesuffix(self.path) + self.to
-        return self.to.removeprefix(self.path.removesuffix(now)) if self.path.endswith(f"/{now}") else self.to
-
-    def apply(self, target: jax.Array) -> jax.Array:
-        """The value, from that of the target."""
-        if self.fn is None:
-            return target
-        return jax.eval_shape(self.fn, target) if isinstance(target, jax.ShapeDtypeStruct) else self.fn(target)
 
 
 jax.tree_util.register_pytree_with_keys(Derived, Derived._flatten_with_keys, _unflatten, Derived._flatten)

@@ -95,14 +95,10 @@ def in_dtype(value: Value, dtype: DTypeLike) -> jax.Array:
     return jax.lax.convert_element_type(array, dtype)
 
 
-def to_raw(value: jax.Array, constraint: Constraint | None) -> jax.Array:
-    return value if constraint is None or isinstance(value, jax.ShapeDtypeStruct) else constraint.to_raw(value)
-
-
 def raw_for(value: jax.Array, rules: Rules, *, is_saved: bool = False) -> jax.Array:
     """The raw numbers of `value`, which is checked. One that `is_saved` may have reached the edge of a constraint."""
     if rules.bounds is not None:
         return rules.bounds.admit(value)
-    if is_saved and rules.constraint is not None and not isinstance(value, jax.ShapeDtypeStruct):
-        return rules.constraint.to_raw(value, on_edge=True)
-    return to_raw(value, rules.constraint)
+    if rules.constraint is None or isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    return rules.constraint.to_raw(value, on_edge=is_saved)

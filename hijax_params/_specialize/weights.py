@@ -13,7 +13,7 @@ from .._param import Derived, Param, Tie, like, pattern_of, rules_of, trained
 from .._rules.builtin import Builtin
 from .._rules.hooked import hooked
 from .._rules.masks import StaticMask
-from .._storage.compact import unfolded
+from .._storage import storage_for
 from .._trees import paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
@@ -117,7 +117,7 @@ def _obstacle(param: Param) -> str:
 def _rows(param: Param) -> Rows:
     rules = rules_of(param)
     assert rules.mask is not None
-    rows, chosen = unfolded(trained(param), rules), rules.mask.pattern.ravel()
+    rows, chosen = storage_for(rules).unfolded(trained(param), rules), rules.mask.pattern.ravel()
     rows = jax.lax.stop_gradient(rows) if rules.frozen else hooked(rows, rules.hook)
     axis = int(np.argmax(rules.mask.pattern.shape))
     return Rows(Frozen.of(like(param)), rows, axis, StaticMask.of(chosen, chosen.shape))

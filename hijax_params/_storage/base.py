@@ -116,3 +116,10 @@ class Storage(abc.ABC):
     def from_trained(self, trained: jax.Array, rules: Rules) -> jax.Array:
         """The inverse of `to_trained`, with zeros at the entries that it drops."""
         return trained
+
+    def unfolded(self, trained: jax.Array, rules: Rules) -> jax.Array:
+        """`trained` with the rank of the value, which the masks and labels of optimizers go by."""
+        return trained
+
+    def folded(self, array: jax.Array, rules: Rules) -> jax.Array:
+        return array

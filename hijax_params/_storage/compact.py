@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from .._jax.dtypes import is_integers
 from .._jax.sharding import explicit_spec, lookup_spec, with_spec
 from .._jax.types import Shape
 from .._rules.hold import hold
@@ -132,15 +133,6 @@ def _layout(rules: Rules) -> _Layout:
     return _LAYOUTS[rules.mask]
 
 
-def unfolded(trained: jax.Array, rules: Rules) -> jax.Array:
-    """`Storage.trained` with the rank of the value, which masks and labels of optimizers go by."""
-    return _layout(rules).unfold(trained) if rules.storage == "compact" else trained
-
-
-def folded(array: jax.Array, rules: Rules) -> jax.Array:
-    return _layout(rules).fold(array) if rules.storage == "compact" else array
-
-
 class CompactStorage(Storage):
     keys = ("trainable", "held")
     packs_trainable = True
@@ -195,7 +187,7 @@ class CompactStorage(Storage):
 
     def take(self, leaves: Leaves, rules: Rules, index: object, present: Present) -> jax.Array | None:
         ids, *rest = index if isinstance(index, tuple) and index else (index,)
-        if not (_is_integers(ids) and all(isinstance(part, slice) or part is ... for part in rest)):
+        if not (is_integers(ids) and all(isinstance(part, slice) or part is ... for part in rest)):
             return None
         if not self._whole(leaves, rules):
             return None
@@ -229,8 +221,8 @@ class CompactStorage(Storage):
         layout = _layout(rules)
         return layout.scatter(jnp.zeros(layout.value_shape, trained.dtype), trained)
 
+    def unfolded(self, trained: jax.Array, rules: Rules) -> jax.Array:
+        return _layout(rules).unfold(trained)
 
-def _is_integers(ids: object) -> bool:
-    if isinstance(ids, jax.Array | np.ndarray | np.generic):
-        return jnp.issubdtype(ids.dtype, jnp.integer)
-    return type(ids) is int
+    def folded(self, array: jax.Array, rules: Rules) -> jax.Array:
+        return _layout(rules).fold(array)

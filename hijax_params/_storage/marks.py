@@ -21,9 +21,9 @@ from .base import Leaves, StandIn
 DTYPE = jnp.bfloat16
 HELD = 2.0**-70  # its square is zero in float32, so it is in no norm or inner product over all leaves
 
-# Exact in every float of 16 bits or more, further apart than noise reaches, and neither is a multiple of the other.
-# The free one is larger, so a maximum holds nothing.
-_HELD_CODE, _FREE_CODE = 1192.0, 2032.0
+# The smallest that are exact in float16, so that they hardly show in what a mapped function collects on the side.
+# Neither is a multiple of the other. The free one is larger, so a maximum holds nothing.
+_HELD_CODE, _FREE_CODE = 149 * 2.0**-21, 254 * 2.0**-21
 
 
 def are_marks(leaf: object) -> bool:
@@ -65,8 +65,14 @@ class Coded(StandIn):
         for codes, marks in self.pairs:
             if result is codes:
                 return marks
-        if not _is_numbers(result):
-            return result
+        if not _is_numbers(result):  # a count of the codes is no count of weights
+            is_count = (
+                isinstance(result, jax.Array)
+                and not result.ndim
+                and before.ndim
+                and jnp.issubdtype(result.dtype, jnp.integer)
+            )
+            return jnp.zeros_like(result) if is_count else result  # type: ignore[arg-type]
         array = jnp.asarray(result)
         if array.shape != before.shape:
             after = as_constant(_reshaped, DTYPE, array)
@@ -115,7 +121,8 @@ def _decoded(result: jax.Array, otherwise: jax.Array) -> jax.Array:
     size = jnp.abs(result).astype(jnp.float32)
     top = jnp.max(size, initial=0)
     held, free = (jnp.abs(size - top * ratio) <= top * 1e-3 for ratio in (_HELD_CODE / _FREE_CODE, 1))
-    is_pattern = jnp.all(held | free) & jnp.any(held) & (top > 1)  # reciprocals have the same ratio, reversed
+    is_small = (top > 0) & (top < 0.5)  # quotients have the same ratio, reversed
+    is_pattern = jnp.all(held | free) & jnp.any(held) & is_small
     return jnp.where(jnp.where(is_pattern, held, otherwise), HELD, 0).astype(DTYPE)
 
 
@@ -130,4 +137,6 @@ def _same_shape(result: jax.Array, *masks: jax.Array) -> jax.Array:
     """Arithmetic keeps the first mask that holds anything. That of a gradient holds nothing, and it may come first."""
     before = functools.reduce(lambda a, b: jnp.where(a.any(), a, b), (marks != 0 for marks in masks))
     held = result == _HELD_CODE
-    return _decoded(result, jnp.where(jnp.all(held | (result == _FREE_CODE)), held, before))
+    exact = jnp.where(jnp.all(held | (result == _FREE_CODE)), held, before)
+    # Noise on a few entries could have the ratio of the codes by chance.
+    return _decoded(result, exact) if result.size > 3 else jnp.where(exact, HELD, 0).astype(DTYPE)

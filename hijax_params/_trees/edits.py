@@ -13,12 +13,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .._jax.types import Shape, T
-from .._param import Derived, Param
-from .._param.options import Options, check_option_names, in_dtype
+from .._param import Derived, Options, Param, check_option_names, in_dtype
+from .._rules.formula import Formula
 from .._rules.rules import as_flag
 from . import paths as _paths
 from . import selection
-from .reading import Reader
+from .reading import Reader, with_tie_types
 from .sites import Site, Sites, Where
 
 
@@ -39,7 +39,11 @@ def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
     sites = Sites(tree)
     chosen = sites.select(where)
     if options.get("bounds") is not None or options.get("constraint") is not None:
-        selection.refuse_whole_derived(chosen, "a constraint or bounds")
+        selection.refuse_whole(selection.whole_derived(sites, where, chosen), "a constraint or bounds")
+    if options.get("mask") is not None:
+        _refuse_inside_layers(
+            selection.whole_derived(sites, where, chosen), jnp.shape(jnp.asarray(options["mask"])), "a mask"
+        )
     return sites.map(wrapped, chosen)
 
 
@@ -81,7 +85,28 @@ def _set_held(tree: T, where: Where, held: bool, index: object, dtype: DTypeLike
         return param if dtype is None or site.must_stay_frozen else _cast(param, dtype)
 
     sites = Sites(tree)
-    return sites.map(changed, sites.select(where))
+    chosen = sites.select(where)
+    for site in selection.whole_derived(sites, where, chosen) if index is not None else ():
+        with _paths.at(site.path):
+            _refuse_inside_layers([site], _picked(index, site.leaf.shape).shape, "index=")
+    result = sites.map(changed, chosen)
+    return result if dtype is None else with_tie_types(result)
+
+
+def _refuse_inside_layers(derived: list[Site], pattern: Shape, what: str) -> None:
+    """An entry of a part is no entry of the value. Only along the axes of layers do the two agree."""
+
+    def is_inside(weight: Derived) -> bool:
+        parts = [site.param.shape for site in Sites(weight).parameters]
+        # A built-in function works on the last two axes of its parts. Of any other, the sizes are all that is known.
+        own = 2 if isinstance(weight.fn, Formula) else 1
+        layers = getattr(weight.fn, "stacked", min(map(len, parts)) - own)
+        varying = [axis for axis, size in enumerate(pattern, weight.ndim - len(pattern)) if size != 1]
+        return any(axis >= layers or {shape[axis] for shape in parts} != {weight.shape[axis]} for axis in varying)
+
+    selection.refuse_whole(
+        (site for site in derived if not hasattr(site.leaf.fn, "frozen_because") and is_inside(site.leaf)), what
+    )
 
 
 def _picked(index: object, shape: Shape) -> np.ndarray:

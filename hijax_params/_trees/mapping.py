@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._jax.types import T
-from .._param import Param, pattern_of
-from .._param.options import in_dtype
+from .._param import Param, in_dtype, pattern_of
 from . import paths as _paths
 from .sites import Site, Sites
 

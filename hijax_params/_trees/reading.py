@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import jax
 
 from .._jax.types import T
-from .._param import Derived, Param, Tie
-from .._param.derived import resolved
+from .._param import Derived, Param, resolved
 from . import frameworks
 from . import paths as _paths
 from .sites import Site, Sites
@@ -40,10 +40,17 @@ class Reader:
             )
         return self._by_path[path]
 
+    def sources(self, site: Site) -> list[Site]:
+        """The parameters that the value at `site` is computed from."""
+        if not isinstance(site.leaf, Derived):
+            return [site]
+        inner = [self.target(site)] if site.is_tie else [self._parts[site, id(x)] for x in site.leaf.parts.values()]
+        return [source for each in inner for source in self.sources(each)]
+
     def value(self, site: Site) -> jax.Array:
         if not isinstance(site.leaf, Param | Derived):
             return site.leaf
-        key = id(site) if _is_tie(site) else id(site.leaf)
+        key = id(site) if site.is_tie else id(site.leaf)
         if key not in self._values:
             if site in self._open:
                 cycle = " -> ".join(repr(each.path) for each in (*self._open[self._open.index(site) :], site))
@@ -54,20 +61,36 @@ class Reader:
         return self._values[key]
 
     def _read(self, site: Site) -> jax.Array:
-        if _is_tie(site):
+        if site.is_tie:
             return site.leaf.fn.apply(self.value(self.target(site)))
         if isinstance(site.leaf, Derived):
             return site.leaf.value_from(lambda part: self.value(self._parts[site, id(part)]))
         return site.leaf.value
 
 
-def _is_tie(site: Site) -> bool:
-    return isinstance(site.leaf, Derived) and isinstance(site.leaf.fn, Tie)
-
-
 def with_readable_ties(tree: T) -> T:
     """`tree`, whose ties are still ties to all tree functions, and can also be read directly."""
     sites = Sites(tree)
-    if not (ties := list(filter(_is_tie, sites.derived))):
+    if not (ties := [site for site in sites.derived if site.is_tie]):
         return tree
-    return frameworks.linked(sites.map(lambda site: resolved(site.leaf.fn, lambda: Reader(sites).value(site)), ties))
+
+    def value(position: int) -> jax.Array:
+        now = Sites(result)  # its Params may have been assigned to since
+        return Reader(now).value(now.derived[position])
+
+    result = sites.map(lambda site: resolved(site.leaf.fn, functools.partial(value, sites.derived.index(site))), ties)
+    return frameworks.linked(result)
+
+
+def with_tie_types(tree: T) -> T:
+    """`tree`, in which each tie says the dtype that its target gives now."""
+    sites = Sites(tree)
+    if not (ties := [site for site in sites.derived if site.is_tie]):
+        return tree
+    shapes = Sites(sites.map(lambda site: jax.ShapeDtypeStruct(site.param.shape, site.param.dtype), sites.parameters))
+
+    def retyped(site: Site) -> Derived:
+        dtype = Reader(shapes).value(shapes.derived[sites.derived.index(site)]).dtype
+        return Derived(dataclasses.replace(site.leaf.fn, dtype=dtype.name))
+
+    return frameworks.linked(sites.map(retyped, ties))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import re
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
-from .._param import Param
 from . import frameworks
 from . import paths as _paths
 
@@ -39,15 +37,18 @@ def weights(sites: Sites[Any], where: Where) -> list[Site]:
     return [site for site in chosen if not any(owner.path in matched for owner in site.owners)]
 
 
-def refuse_whole_derived(chosen: Collection[Site], what: str) -> None:
-    """`what` was probably meant for a derived parameter's value, if all of its several parts are `chosen`."""
-    counts = collections.Counter(site.owner for site in chosen if site.owner and not site.must_stay_frozen)
-    for owner, count in counts.items():
-        if 1 < count == sum(isinstance(part, Param) for part in owner.leaf.parts.values()):
-            raise ValueError(
-                f"{owner.path!r} is a derived parameter, so {what} would apply to each of its parts and not to its "
-                "value. Leave it out of `where`, select single parts, or call hp.merge first."
-            )
+def whole_derived(sites: Sites[Any], where: Where, chosen: Collection[Site]) -> list[Site]:
+    """The Derived that `where` means as wholes, where it has `chosen` their parts."""
+    owners = {owner for site in chosen for owner in site.owners}
+    return [site for site in weights(sites, where) if site in owners] if owners else []
+
+
+def refuse_whole(derived: Iterable[Site], what: str) -> None:
+    for site in derived:
+        raise ValueError(
+            f"{site.path!r} is a derived parameter, so {what} would apply to each of its parts and not to its value. "
+            f"Leave it out, select parts such as '{site.path}/{min(site.leaf.parts)}', or call hp.merge first."
+        )
 
 
 def _matched(sites: Sites[Any], where: Where, pools: list[list[Site]], for_filters: list[Site]) -> set[str]:
@@ -84,7 +85,13 @@ def _found(selector: Selector, pool: Iterable[Site]) -> set[str]:
         tests = [lambda path: selector.search(path) is not None]
     else:
         return {site.path for site in pool if selector(site.path, site.leaf)}
-    results = ({site.path for site in pool if any(test(x.path) for x in (site, *site.owners))} for test in tests)
+    # A glob means a part by the part's own name only if it means no weight: `*/b` is Haiku's biases, if there are any.
+    depths = (slice(-1, None), slice(None)) if isinstance(selector, str) else (slice(None),)
+    results = (
+        {site.path for site in pool if any(test(x.path) for x in (site, *site.owners)[depth])}
+        for test in tests
+        for depth in depths
+    )
     return next(filter(None, results), set())
 
 

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.types import T
-from .._param import Derived, Param, refs_of
+from .._param import Derived, Param, Tie, refs_of
 from .._storage import hitype
 from . import frameworks, selection, walk
 from . import paths as _paths
@@ -78,6 +78,10 @@ class Site:
     def owners(self) -> list[Site]:
         """From the innermost out."""
         return [] if self.owner is None else [self.owner, *self.owner.owners]
+
+    @property
+    def is_tie(self) -> bool:
+        return isinstance(self.leaf, Derived) and isinstance(self.leaf.fn, Tie)
 
     @property
     def must_stay_frozen(self) -> bool:

@@ -38,6 +38,12 @@ class Unravel(Generic[T]):
                 self._params[site], self._positions[site] = param, _trainable_positions(param)
         self._ends = np.cumsum([0, *map(len, self._positions.values())])
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Unravel, (self._sites.map(self._snapshot, self._params),)
+
+    def _snapshot(self, site: Site) -> Param | jax.Array:
+        return self._params[site] if isinstance(site.leaf, Param) else self._params[site].raw
+
     @functools.cached_property
     def entries(self) -> list[tuple[str, tuple[int, ...]]]:
         """For each position of the vector, the path of its parameter and its index in that parameter."""

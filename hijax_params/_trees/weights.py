@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from .._param.options import Options, check_option_names
+from .._param import Options, check_option_names
 from .edits import wrap
 
 

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._jax.dtypes import is_integers
 from .._jax.sharding import Spec, placed_like, spec_of
 from .._jax.types import Shape, T
 from .._param import Derived, Param, refs_of
 from .._rules.formula import Formula
 from .._trees import frameworks, selection
 from .._trees.sites import Site, Sites, Where
-from ._indexing import is_lookup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Lora(Formula, name="lora"):
         return (a.value, b.value) if self.in_axes == (-2,) else (b.T, a.T)
 
     def take(self, index: object, a: Param, b: Param, base: Param | Derived) -> jax.Array | None:
-        factors = self._factors(a, b, base) if is_lookup(index) else None
+        factors = self._factors(a, b, base) if is_integers(index) else None
         return factors and self._sum(base[index], jnp.asarray(factors[0])[index] @ factors[1], a)
 
     def matmul(self, x: jax.Array, a: Param, b: Param, base: Param | Derived) -> jax.Array | None:
@@ -102,7 +102,7 @@ def lora(
     def adapted(site: Site) -> Derived:
         _check(site, rank, alpha, stacked)
         base = copy.copy(site.leaf) if isinstance(site.leaf, Derived) else site.param.replace(frozen=True)
-        if isinstance(base, Derived):
+        if isinstance(base, Derived) and not site.is_tie:  # a tie goes on following its target
             base.frozen = True
         formula = Lora(float(rank if alpha is None else alpha), _input_axes(in_axes, base.shape, stacked))
         inputs, outputs = formula.in_axes, formula.out_axes(base.ndim - stacked)

@@ -11,16 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from .._jax.dtypes import is_integers
 from .._jax.runtime_error import raise_if
 from .._jax.sharding import explicit_spec, placed_like, spec_of, with_spec
 from .._jax.types import T
-from .._param import Derived, Param, Tie, refs_of
-from .._param.derived import with_parts
+from .._param import Derived, Param, Tie, refs_of, with_parts
 from .._rules.formula import Formula
 from .._trees import frameworks, selection
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites, Where
-from ._indexing import is_lookup
 from ._lora import Lora
 
 _SCALE = jnp.bfloat16  # it has the range of float32 in half the bytes
@@ -61,7 +60,7 @@ class Quantized(Formula, name="quantized"):
         )
 
     def take(self, index: object, codes: Param, scales: Param) -> jax.Array | None:
-        return self(codes[index], scales[index]) if is_lookup(index) and codes.ndim > -self.axis else None
+        return self(codes[index], scales[index]) if is_integers(index) and codes.ndim > -self.axis else None
 
     def parts_for(self, value: jax.Array, path: str = "") -> dict[str, jax.Array]:
         if isinstance(value, jax.ShapeDtypeStruct):
@@ -97,8 +96,9 @@ class Quantized(Formula, name="quantized"):
 def quantize(tree: T, where: Where, *, dtype: DTypeLike = jnp.float8_e4m3fn, block: int = 32) -> T:
     """Return `tree` with each selected weight as frozen 8-bit or 4-bit floats, with a scale for each `block` of them.
 
-    It reads in the dtype that it had. Of an adapted weight, the base is quantized. Blocks run along the last axis, or
-    along the one before if the last is under half a block and shorter. JAX keeps a 4-bit float in a byte on a CPU.
+    It reads in the dtype that it had, and keeps no other rule. Of an adapted weight, the base is quantized. Blocks
+    run along the last axis, or along the one before if the last is under half a block and shorter.
+    JAX keeps a 4-bit float in a byte on a CPU.
 
     >>> w = hp.quantize({"w": jnp.linspace(-1, 1, 64).reshape(2, 32)}, "w")["w"]
     >>> print(w.dtype, w.parts["codes"].dtype, w.parts["scales"].shape, f"{w[0, 0]:.2f}")

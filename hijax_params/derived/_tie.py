@@ -46,9 +46,7 @@ def tie(tree: T, path: str, *, to: str, fn: Callable[[jax.Array], jax.Array] | N
         result = sites.map(tied, [source])
     new_sites = Sites(result)
     # This finds a cycle, and a tie whose target was a part of what has been replaced.
-    jax.eval_shape(
-        lambda: [np.ndim(Reader(new_sites).value(site)) for site in new_sites.derived if isinstance(site.leaf.fn, Tie)]
-    )
+    jax.eval_shape(lambda: [np.ndim(Reader(new_sites).value(site)) for site in new_sites.derived if site.is_tie])
     return frameworks.linked(result)
 
 
@@ -76,6 +74,7 @@ def merge(tree: T, where: Where = None) -> T:
     """Return `tree` with each selected derived parameter as an ordinary Param of the same value.
 
     It is frozen if nothing in it trained, as with a quantized weight. A tie that is selected gets numbers of its own.
+    The masks of its parts are dropped: to prune it again, apply `hp.pruning.masks_of` the tree that you adapted.
 
     >>> hp.merge(hp.lora({"w": jnp.ones((1, 2))}, "w", rank=1, key=jax.random.key(0)))
     {'w': Param([[1., 1.]], dtype=float32)}
@@ -87,17 +86,8 @@ def merge(tree: T, where: Where = None) -> T:
         raise ValueError(f"where={where!r} selects no derived parameter, so there is nothing to merge. {near}".strip())
     reader = Reader(sites)
 
-    def sources(site: Site) -> list[Param]:
-        """The Params that it is computed from."""
-        if not isinstance(site.leaf, Derived):
-            return [site.param]
-        inner = [x for x in (*sites.parameters, *sites.derived) if x.owner is site]
-        return [
-            param for x in ([reader.target(site)] if isinstance(site.leaf.fn, Tie) else inner) for param in sources(x)
-        ]
-
     def merged(site: Site) -> Param:
-        value, params = reader.value(site), sources(site)
+        value, params = reader.value(site), [source.param for source in reader.sources(site)]
         frozen, in_place = all(param.frozen is True for param in params), any(map(refs_of, params))
         return Param(value, frozen=frozen, storage="ref" if in_place else "array")
 

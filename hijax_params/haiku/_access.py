@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.arraylike import read
-from .._param import Param, pattern_of, rules_of
-from .._param.options import in_dtype, raw_for
+from .._param import Param, in_dtype, pattern_of, raw_for, rules_of
 from .._trees import paths as _paths
 from .._trees.sites import Sites
 from ._entries import Entries, by_path, with_raw

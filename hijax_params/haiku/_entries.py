@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax
 
 from .._jax.types import T
-from .._param import Derived, Param, Tie, rules_of
+from .._param import Derived, Param, rules_of
 from .._trees.edits import unwrap
 from .._trees.sites import Site, Sites
 from ._run import Bundles, Leaf
@@ -80,7 +80,7 @@ class Entries:
         """What the ties in an entry point to, and the ties in those. `unwrap` refuses a missing one or a cycle."""
         found = [path]
         for each in found:
-            ties = [site for site in self._sites(each) if isinstance(getattr(site.leaf, "fn", None), Tie)]
+            ties = [site for site in self._sites(each) if site.is_tie]
             found += {site.leaf.fn.target(site.path) for site in ties}.difference(found)
         return sorted(found[1:])
 

@@ -11,8 +11,7 @@ import haiku as hk
 import jax
 
 from .._jax.types import T
-from .._param import Derived, Param, rules_of
-from .._param.options import as_array, raw_for
+from .._param import Derived, Param, as_array, raw_for, rules_of
 from .._trees.edits import unwrap
 from .._trees.sites import Site, Sites
 from ._entries import Entries, nested

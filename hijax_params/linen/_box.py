@@ -16,8 +16,7 @@ from flax import struct
 from flax.core import meta
 
 from .._jax.arraylike import read
-from .._param import Param, from_raw, like, refs_of, rules_of
-from .._param.options import Options, Value, as_array, raw_for
+from .._param import Options, Param, Value, as_array, from_raw, like, raw_for, refs_of, rules_of
 from .._rules.rules import Rules, describe
 from .._trees import weights
 

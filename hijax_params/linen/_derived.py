@@ -12,8 +12,7 @@ from flax import serialization
 from flax.core import Scope, meta
 
 from .._checkpoint.backends import load_weights
-from .._param import Derived
-from .._param.derived import with_parts
+from .._param import Derived, with_parts
 
 
 def _map_parts(function: Callable[[Any], object], derived: Derived) -> Derived:

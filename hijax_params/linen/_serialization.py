@@ -19,8 +19,7 @@ from jax.typing import ArrayLike
 from .._jax import tracing
 from .._jax.arraylike import read
 from .._optimizer.state import Layout, Seat
-from .._param import Param, rules_of
-from .._param.options import as_array, raw_for
+from .._param import Param, as_array, raw_for, rules_of
 from .._rules import encoding
 from .._rules.masks import StaticMask
 from .._trees import paths as _paths

@@ -11,8 +11,7 @@ import flax.core
 import jax
 
 from .._jax.types import T
-from .._param import Derived, Param, Tie, rules_of
-from .._param.derived import with_parts
+from .._param import Derived, Param, Tie, rules_of, with_parts
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
 
@@ -45,16 +44,9 @@ def _replaced(tree: T, kind: type, replace: Callable[[Reader, Site], Derived]) -
 
 
 def _resolved(reader: Reader, site: Site) -> Derived:
-    value = Param(reader.value(site), frozen=_is_frozen(reader, site))  # the flag is for `frozen_statistics`
-    return with_parts(_Resolved(site.leaf.fn), {"value": value})
-
-
-def _is_frozen(reader: Reader, site: Site) -> bool:
-    if not isinstance(site.leaf, Derived):
-        return rules_of(site.leaf).frozen
-    if isinstance(site.leaf.fn, Tie):
-        return _is_frozen(reader, reader.target(site))
-    return all(isinstance(part, Param) and rules_of(part).frozen for part in site.leaf.parts.values())
+    value = reader.value(site)
+    frozen = all(rules_of(source.leaf).frozen for source in reader.sources(site))  # for `frozen_statistics`
+    return with_parts(_Resolved(site.leaf.fn), {"value": Param(value, frozen=frozen)})
 
 
 def _resolving_ties(apply: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[..., Any]]:

@@ -11,9 +11,21 @@ import numpy as np
 
 from .._jax.arraylike import read
 from .._jax.types import T
-from .._param import Derived, Param, from_leaves, from_raw, like, map_leaves, refs_of, rules_of
-from .._param.derived import with_parts
-from .._param.options import OPTIONS, Value, as_array, raw_for
+from .._param import (
+    OPTIONS,
+    Derived,
+    Param,
+    Value,
+    as_array,
+    from_leaves,
+    from_raw,
+    like,
+    map_leaves,
+    raw_for,
+    refs_of,
+    rules_of,
+    with_parts,
+)
 from .._rules.hold import refuse_derivative
 from .._rules.rules import Rules
 from .._storage import storage_for

@@ -16,7 +16,7 @@ from .. import _param as core
 from .._jax.arraylike import METHODS, PROPERTIES, method, read
 from .._jax.patches import accept_as_operand, defer_products_to
 from .._jax.types import T
-from .._param.options import OPTIONS
+from .._param import OPTIONS
 from . import _ties
 
 _MEMBERS = {

@@ -15,8 +15,7 @@ import jax
 from flax import nnx
 
 from .._jax.arraylike import read
-from .._param import Derived, Param, Tie
-from .._param.derived import resolved, with_parts
+from .._param import Derived, Param, Tie, resolved, with_parts
 from .._trees import walk
 from .._trees.sites import Sites, open_node
 

@@ -20,7 +20,7 @@ from flax.typing import MISSING, Missing
 from .. import _param as core
 from .._jax.tracing import Tracer
 from .._jax.types import T
-from .._param.options import OPTIONS, Value
+from .._param import OPTIONS, Value
 from .._rules.rules import Rules
 from .._storage import storage_for
 from . import _hijax, _loading

@@ -11,8 +11,7 @@ import numpy as np
 
 from .._jax.tracing import Tracer
 from .._jax.types import Booleans, T
-from .._param import Edits, Param, refs_of
-from .._param.options import to_raw
+from .._param import Edits, Param, raw_for, refs_of, rules_of
 from .._rules.masks import as_booleans
 from .._storage import takes_dynamic_masks
 from .._trees import paths as _paths
@@ -110,11 +109,11 @@ def rewind(tree: T, initial: object) -> T:
         param, start = site.param, starts.get(site.path)
         if any(ours is theirs for ours in refs_of(param)[:1] for theirs in refs_of(start)):
             raise ValueError("the initial tree shares its Ref with this one. Keep hp.unwrap(tree) before training.")
-        is_raw = isinstance(start, Param) and start.constraint == param.constraint
+        is_raw = isinstance(start, Param) and param.constraint is not None and start.constraint == param.constraint
         given = {site.path: start.value} if isinstance(start, Param) and not is_raw else starts
         array = jax.lax.convert_element_type(array_for(site, given, "initial values"), param.dtype)
         return jnp.where(
-            Entries.of(param).pruned, param.raw, array if is_raw else to_raw(array, param.constraint)
+            Entries.of(param).pruned, param.raw, array if is_raw else raw_for(array, rules_of(param), is_saved=True)
         ), None
 
     return changed(sites, sites.parameters, rewound)

@@ -50,7 +50,7 @@ def prunable(sites: Sites, where: Where) -> list[Site]:
     """The parameters that `where` selects, each once, without the frozen ones."""
     selected = sites.distinct(site for site in sites.select(where) if where or not is_statistic(site.path))
     chosen = [site for site in selected if not (isinstance(site.leaf, Param) and site.leaf.frozen is True)]
-    selection.refuse_whole_derived([site for site in selected if site.owner and not site.owner.leaf.frozen], "pruning")
+    selection.refuse_whole(selection.whole_derived(sites, where, chosen), "pruning")
     if not chosen:
         paths = [site.path for site in selected]
         raise ValueError(

@@ -11,8 +11,7 @@ import numpy as np
 
 from .. import _extras, _storage
 from .._jax.types import Shape
-from .._param import Param
-from .._param.options import StorageName
+from .._param import Param, StorageName
 from .._rules.rules import Rules
 
 _extras.require("hypothesis", "testing")

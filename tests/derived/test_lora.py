@@ -197,3 +197,18 @@ def test_a_rule_for_the_value_is_not_given_to_the_factors():
         with pytest.raises(ValueError, match="'w' is a derived parameter.*hp.merge"):
             change()
     assert list(hp.pruning.magnitude(params, 0.5, where="w/a")) == ["w/a"]
+
+
+def test_entries_of_a_derived_weight_can_be_held_by_layer_only():
+    square = hp.lora({"w": normal(4, 4)}, "w", rank=4, key=KEY)
+    for tree in (square, {"w": hp.derived.simplex(np.full(4, 0.25))}, {"w": hp.derived.orthogonal(np.eye(4))}):
+        for change in (lambda t: hp.freeze(t, "w", index=0), lambda t: hp.wrap(t, mask=np.arange(4) > 0)):
+            with pytest.raises(ValueError, match="'w' is a derived parameter.*select parts such as 'w/"):
+                change(tree)
+    assert hp.summary(hp.freeze(square, "w/b", index=0)).trainable == 28
+
+
+def test_a_glob_for_biases_leaves_the_factors_of_that_name_alone():
+    params = hp.lora({"l": {"w": normal(4, 4), "b": normal(4)}}, "l/w", rank=1, key=KEY)
+    assert [hp.summary(hp.freeze(params, where)).trainable for where in ("*/b", "*/w/b", "*/a")] == [8, 8, 8]
+    assert not hp.freeze(params, "*/b")["l"]["w"].parts["b"].frozen

@@ -1,5 +1,7 @@
 """A tie has no leaf, and all of its gradient goes to its target."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,3 +88,25 @@ def test_a_bad_tie_is_refused(path, to, message):
     params = hp.tie({"a": TABLE, "b": TABLE, "c": TABLE.T}, "b", to="a")
     with pytest.raises(ValueError, match=message):
         hp.tie(params, path, to=to)
+
+
+def test_a_tie_from_unravel_is_never_stale():
+    vector, unravel = hp.ravel(hp.tie({"a": hp.Param(2.0), "b": 0.0}, "b", to="a"))
+    best = pickle.loads(pickle.dumps(unravel))(vector)
+    best["a"].value = 5
+    assert best["b"].value == 5
+    with pytest.raises(TypeError, match="tied to"):
+        _ = jax.jit(lambda p: p | {"a": p["a"] + 1})(best)["b"].value
+
+
+def test_a_subtree_does_not_bind_to_a_namesake_of_the_target():
+    tree = hp.tie({"embed": 1.0, "decoder": {"embed": 7.0, "head": 0.0}}, "decoder/head", to="embed")
+    with pytest.raises(ValueError, match="not in this tree"):
+        hp.unwrap(tree["decoder"])
+
+
+def test_a_tie_follows_a_cast_and_has_no_flag_of_its_own():
+    head = hp.freeze(tied(), dtype=jnp.bfloat16)["head"]
+    assert head.dtype == jnp.bfloat16
+    with pytest.raises(AttributeError, match="Freeze or release that"):
+        head.frozen = True

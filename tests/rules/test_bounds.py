@@ -5,6 +5,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.optimize
 from helpers import ALL_KINDS, F, T, close, equal, make
@@ -121,3 +122,11 @@ def test_a_traced_value_outside_is_refused_too():
     assert float(bounded(0.1)[0]) <= 0.1 and bounded(0.1)[1] == bounded(0.0)[1] == 1
     with pytest.raises(Exception, match="outside its bounds"):
         jax.block_until_ready(bounded(2.0))
+
+
+def test_only_the_optimizer_projects_and_rewinding_checks():
+    p = hp.Param(1.0, bounds=(0, 2))
+    grad = jax.grad(lambda p: -3 * p)(p)
+    assert optax.apply_updates(grad, grad).raw == -6
+    with pytest.raises(ValueError, match="at 'w': .*outside its bounds"):
+        hp.pruning.rewind({"w": p}, {"w": 9.0})

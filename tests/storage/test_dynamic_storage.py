@@ -24,6 +24,8 @@ ARITHMETIC = {
     "difference": lambda x: x - x,
     "normalise": lambda x: x + x / jnp.linalg.norm(x),
     "reciprocal": lambda x: 1 / x,
+    "quotient": lambda x: 1e4 / x,
+    "small noise": lambda x: x + 1e-4 * jax.random.normal(jax.random.key(0), x.shape),
     "set a row": lambda x: x.at[0].set(0),
     "half": lambda x: (0.59 * x).astype(jnp.float16),
     "numpy": lambda x: np.ones(x.shape),
@@ -35,7 +37,7 @@ MOVES = {
     "reverse": (lambda x: x[::-1], None),
     "transpose": (lambda x: x.T, None),
     "stack": (lambda x: jnp.stack([x, x], -1), None),
-    "index and scale": (lambda x: -0.1 * x[1] + 1e-3, lambda mask: mask[1]),
+    "index and scale": (lambda x: -0.1 * x[1], lambda mask: mask[1]),
     "transpose and scale": (lambda x: 2 * x.T, lambda mask: mask.T),
     "mean of copies": (lambda x: jnp.stack([x] * 3).mean(0), lambda mask: mask),
     "append a row": (lambda x: jnp.pad(x, ((0, 1), (0, 0))), lambda mask: np.vstack([mask, [T] * 3])),
@@ -96,6 +98,15 @@ def test_training_goes_on_after_a_map(derivative, run):
 def test_a_gradient_may_come_first(run):
     step = run(lambda p: tm(lambda g, w: w - 0.5 * g, jax.grad(jnp.sum)(p), p))
     equal(step(make(X, "dynamic", mask=MASK)).mask, MASK)
+    equal(run(lambda p: tm(lambda w, g: g / w, p, jax.grad(jnp.sum)(p)))(make(X, "dynamic", mask=MASK)).mask, MASK)
+
+
+def test_checks_and_logs_hardly_see_the_mask():
+    grad, squares = make([2.0, 4.0, 0.0], "dynamic", mask=[T, T, F]), []
+    tm(lambda x: squares.append(jnp.sum(x**2)), grad)
+    close(sum(squares), 20)
+    assert not any(jax.tree.leaves(tm(lambda x: abs(x).max() > 100, grad)))
+    assert sum(jax.tree.leaves(tm(jnp.count_nonzero, grad))) == 2
 
 
 def test_optaxs_tree_utilities_see_the_value_alone(run):

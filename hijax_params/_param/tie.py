@@ -1,0 +1,46 @@
+"""Tie: the function of a Derived that has no parts, and is computed from another place in its tree."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+
+from .._jax.types import Shape
+from .._rules.formula import Formula, Function
+
+
+@dataclasses.dataclass(frozen=True)
+class Tie(Formula, name="tie"):
+    """Both paths are from the root of the tree that `hp.tie` was given."""
+
+    path: str
+    to: str
+    fn: Function | None
+    shape: Shape
+    dtype: str
+
+    def __call__(self) -> jax.Array:
+        raise TypeError(
+            f"{self.path!r} is tied to {self.to!r} and has no numbers of its own, so it cannot be read alone. Call "
+            "hp.unwrap on the whole tree inside the loss, or use hp.specialize(loss), hp.ravel or a backend's apply."
+        )
+
+    @property
+    def label(self) -> str:
+        return f"tied to {self.to!r}"
+
+    def target(self, now: str) -> str:
+        """The path of the target, if this tie is at `now`: its tree may have been nested, or had its root cut off."""
+        if f"/{now}".endswith(f"/{self.path}"):
+            return now.removesuffix(self.path) + self.to
+        if not self.path.endswith(f"/{now}"):
+            return self.to
+        root = self.path.removesuffix(now)
+        return self.to.removeprefix(root) if self.to.startswith(root) else f"../{self.to}"
+
+    def apply(self, target: jax.Array) -> jax.Array:
+        """The value, from that of the target."""
+        if self.fn is None:
+            return target
+        return jax.eval_shape(self.fn, target) if isinstance(target, jax.ShapeDtypeStruct) else self.fn(target)

@@ -137,7 +137,8 @@ def _sum(base: jax.Array, change: jax.Array) -> jax.Array:
 
 
 def adapted(formula: Lora, a: Value, b: Value, base: Value) -> Adapted:
-    return Adapted(base, *_as_parts(formula, base.shape, a, b), formula.alpha / a.shape[-1])
+    a, b = _as_parts(formula, base.shape, a, b)
+    return Adapted(base, a, b, formula.alpha / a.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -70,8 +70,12 @@ def _transpose(before: ShapedArray, after: ShapedArray, permutation: Sequence[in
 
 @_move(primitives.reshape_p, primitives.squeeze_p, primitives.broadcast_in_dim_p)
 def _same_entries(before: ShapedArray, after: ShapedArray, **params: Any) -> list[Move] | None:
-    order = params["dimensions"] if "new_sizes" in params else None
-    return [*([moves.Transpose(tuple(order))] if order else []), _reshape(after)] if before.size == after.size else None
+    order = (
+        params["dimensions"] if "new_sizes" in params else np.argsort(params.get("broadcast_dimensions", ())).tolist()
+    )
+    is_reordered = order is not None and list(order) != sorted(order)
+    steps = [moves.Transpose(tuple(order)), _reshape(after)] if is_reordered else [_reshape(after)]
+    return steps if before.size == after.size else None
 
 
 @_move(primitives.convert_element_type_p)
@@ -131,11 +135,18 @@ def _slice(
     return steps if strides is None or set(strides) == {1} else None
 
 
-@_move(primitives.dynamic_slice_p)
-def _dynamic_slice(
-    before: ShapedArray, after: ShapedArray, *starts: jax.Array, slice_sizes: Sequence[int]
-) -> list[Move]:
-    return [moves.DynamicSlice(i, starts[i], size) for i, size in enumerate(slice_sizes) if size < before.shape[i]]
+@rule(primitives.dynamic_slice_p)
+def _dynamic_slice(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
+    (source, *starts), (before, after) = operands, _types(equation)
+    cuts = [moves.DynamicSlice(i, starts[i], size) for i, size in enumerate(after.shape) if size < before.shape[i]]
+    result = _followed(equation, source, cuts)
+    if result is None and [cut.size for cut in cuts] == [1]:  # `table[i]` is a lookup too
+        ids = jnp.clip(jnp.asarray(cuts[0].start, int), 0, before.shape[cuts[0].axis] - 1)[None]
+        if (
+            result := _followed(equation, source, [moves.Take(cuts[0].axis, ids, tuple(after.sharding.spec))])
+        ) is not None:
+            report.made_cheap(source.path, "lookup")
+    return None if result is None else [result]
 
 
 @rule(programs.split_p, programs.unstack_p)

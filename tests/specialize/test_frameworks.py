@@ -139,6 +139,22 @@ def test_nnx_keeps_statistics_and_keys(mode):
     equal(model.dropout.rngs.count[...], 2)
 
 
+def test_nnx_state_of_each_layer_comes_through_a_split_scan():
+    def forward(layers, x):
+        return nnx.scan(lambda x, layer: x + layer(x) / 9, out_axes=nnx.Carry, graph=True)(x, layers).sum()
+
+    def stack():
+        return jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), Stateful())
+
+    def after(forward, layers):
+        value = nnx.jit(forward, graph=True)(layers, normal(5, 4))
+        return value, layers.norm.mean[...], layers.dropout.rngs.count[...]
+
+    result = after(hp.specialize(forward), hp.freeze(stack(), index=np.s_[:2]))
+    assert_trees_close(result, after(forward, stack()))
+    equal(result[2], [1, 1, 1])
+
+
 @pytest.mark.parametrize("kind", ["ref", "hijax"])
 def test_nnx_state_of_other_kinds(kind):
     model, x = nnx.with_vars(stateful(), only=nnx.BatchStat, **{kind: True}), normal(5, 4)

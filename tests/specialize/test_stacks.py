@@ -151,7 +151,7 @@ def test_a_dynamic_mask_is_right_and_is_not_split():
 
 def test_ones_own_derived_is_sliced_only_if_it_says_so():
     def stack(fn):
-        return hp.freeze(hp.Derived(fn, gain=normal(4, 8), weight=normal(4, 8, 8)), index=np.s_[:3])
+        return hp.freeze(hp.Derived(fn, gain=normal(4, 8), weight=normal(4, 8, 8)), ["gain", "weight"], index=np.s_[:3])
 
     assert loops(scanned, stack(Scaled(stacked=1)), X) == [3, 1, 1]
     assert_cheap(scanned, stack(Scaled(stacked=1)), X)

@@ -75,6 +75,24 @@ def test_ids_out_of_range_behave_as_on_an_array(mode):
     assert_cheap(loss, compact(normal(12, 8), [0, 11]), np.array([0, 11, 12, 2**31 + 5], np.uint32))
 
 
+@pytest.mark.parametrize("kind", ["last rows", "own"])
+def test_a_lookup_of_one_id_in_a_loop(kind, x64):
+    def loss(table, ids):
+        return jax.lax.scan(lambda h, i: (jnp.tanh(h + table[i]), None), normal(8), ids)[0].sum()
+
+    assert_cheap(loss, TABLES[kind](), np.array([11, 3, -2, 40]))
+
+
+@pytest.mark.parametrize(
+    "transposed",
+    [lambda w: jax.lax.broadcast_in_dim(w, (4, 1, 4), (2, 0))[:, 0], lambda w: jax.lax.reshape(w, (4, 4), (1, 0))],
+    ids=["broadcast", "reshape"],
+)
+def test_a_move_that_also_transposes(transposed):
+    w, x = adapted(normal(4, 4)), normal(4)
+    close(jax.jit(hp.specialize(lambda w: transposed(w) @ x))(w), x @ w.value)
+
+
 def test_what_a_map_has_put_under_the_trainable_rows_is_not_read():
     assert_cheap(tied_model, jax.tree.map(lambda leaf: leaf + 0.25, TABLES["last rows"]()), IDS)
 

@@ -216,7 +216,7 @@ def compare(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, metavar="FOLDER", help="another Llama than that of `make lora`")
-    parser.add_argument("--rounds", type=int, default=12, help="timed steps for each contender")
+    parser.add_argument("--rounds", type=int, default=10, help="timed steps for each contender")
     parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.alone:

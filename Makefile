@@ -18,7 +18,7 @@ test: $(VENV)/has-dev
 # JAX's upgrade flags change primitives and call stacks, and will be its default one day.
 test-flags: $(VENV)/has-dev
 	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile \
-		tests/rules/test_gradients.py tests/rules/test_hooks.py tests/implicit
+		tests/rules/test_gradients.py tests/rules/test_hooks.py tests/implicit tests/specialize/test_structures.py
 
 test-long: $(VENV)/has-dev
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS) -m hypothesis --hypothesis-show-statistics
@@ -35,8 +35,9 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-dev
+bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.specialized
 
 gpt2: $(VENV)/has-gpt2
 	$(BIN)/python -m examples.new_tokens

@@ -12,8 +12,7 @@ import jax
 import numpy as np
 
 from .._jax.types import Shape, T
-from .._param import Derived, Edits, Tie
-from .._param.derived import with_parts
+from .._param import Derived, Edits, Tie, with_parts
 from .._trees import frameworks
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites

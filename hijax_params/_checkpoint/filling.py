@@ -12,9 +12,7 @@ import numpy as np
 
 from .._jax.tracing import Tracer
 from .._jax.types import Shape
-from .._param import Derived, Edits, Param, Tie, rules_of
-from .._param.derived import with_parts
-from .._param.options import raw_for
+from .._param import Derived, Edits, Param, Tie, raw_for, rules_of, with_parts
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites
 from ..derived import lora

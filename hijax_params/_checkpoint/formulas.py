@@ -10,8 +10,7 @@ from typing import Any
 
 import jax
 
-from .._param import Derived, Param, refs_of
-from .._param.derived import with_parts
+from .._param import Derived, Param, refs_of, with_parts
 from .._rules import formula
 from .._trees.sites import Sites
 from . import manifest

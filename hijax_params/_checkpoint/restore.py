@@ -16,8 +16,7 @@ import numpy as np
 import optax
 
 from .._optimizer import Layout, OptimizerState, Seat
-from .._param import Derived, refs_of
-from .._param.derived import with_parts
+from .._param import Derived, refs_of, with_parts
 from .._rules import encoding
 from .._storage import storage_for
 from .._trees import paths as _paths

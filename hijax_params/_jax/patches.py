@@ -3,22 +3,27 @@
 - Primitives, and so all of `jax.lax`, take our types for arrays. JAX honours `__jax_array__` only in `jax.numpy`.
 - `x @ w` lets a derived `w` do the product. JAX's operator would read its whole value first.
 - The error of `jax.grad` about an integer leaf gets a note on what to do with a model's integer buffers.
+- Before jax 0.12.2, a linear solve gets the tangents that its derivative lacks, for which JAX would raise.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax._src import api, core, dtypes
 from jax._src.lax import lax
+from jax.extend.core import primitives
+from jax.interpreters import ad
 
 from .arraylike import read
 from .tracing import CONCRETE_ARRAY
 
 _ACCEPTED: set[type] = set()
 _stock_asarray, _stock_check = lax.asarray, api._check_input_dtype_grad
+_stock_solve_jvp = ad.primitive_jvps[primitives.linear_solve_p]
 
 
 def accept_as_operand(kind: type) -> None:
@@ -56,4 +61,23 @@ def _check_differentiable(holomorphic: bool, allow_int: bool, leaf: object) -> N
         raise
 
 
+def _solve_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, const_lengths: Sequence[int], **params: object
+) -> object:
+    """A right-hand side made from frozen weights has no tangent. It gets zeros that are selected from another one,
+    as JAX would drop constant zeros again."""
+    count = sum(const_lengths)
+    others = [x for x in tangents if not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0]
+
+    def filled(side: jax.Array, tangent: jax.Array) -> jax.Array:
+        if not (isinstance(tangent, ad.Zero) and others):
+            return tangent
+        return jnp.broadcast_to(jnp.where(False, others[0], 0).sum().real.astype(side.dtype), side.shape)
+
+    sides = map(filled, primals[count:], tangents[count:])
+    return _stock_solve_jvp(primals, [*tangents[:count], *sides], const_lengths=const_lengths, **params)
+
+
 lax.asarray, api._check_input_dtype_grad = _asarray, _check_differentiable  # type: ignore[assignment]
+if jax.__version_info__ < (0, 12, 2):
+    ad.primitive_jvps[primitives.linear_solve_p] = _solve_jvp

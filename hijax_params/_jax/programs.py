@@ -14,7 +14,7 @@ from jax._src.lax import lax
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.extend.core import JaxprEqn, primitives
 
-from .equations import Body, contains, operation
+from .equations import Body, operation
 
 CHECKPOINTS = (primitives.remat_p, ad_checkpoint.RematTraced)
 pvary_p = core.pvary_p
@@ -49,13 +49,6 @@ def checkpoint_like(equation: JaxprEqn, function: Callable[[], Any]) -> Callable
     params = equation.params["_prim"].params if "_prim" in equation.params else equation.params
     prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
     return jax.checkpoint(function, policy=params["policy"], prevent_cse=prevent_cse)
-
-
-def has_linear_solve(equation: JaxprEqn) -> bool:
-    def is_solve(each: JaxprEqn) -> bool:
-        return each.primitive is primitives.linear_solve_p
-
-    return is_solve(equation) or contains(equation, is_solve)
 
 
 def name_of(equation: JaxprEqn) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
 
@@ -30,14 +31,18 @@ class Tie(Formula, name="tie"):
     def label(self) -> str:
         return f"tied to {self.to!r}"
 
-    def target(self, now: str) -> str:
-        """The path of the target, if this tie is at `now`: its tree may have been nested, or had its root cut off."""
-        if f"/{now}".endswith(f"/{self.path}"):
-            return now.removesuffix(self.path) + self.to
-        if not self.path.endswith(f"/{now}"):
-            return self.to
-        root = self.path.removesuffix(now)
-        return self.to.removeprefix(root) if self.to.startswith(root) else f"../{self.to}"
+    def target(self, places: Iterable[str]) -> str:
+        """The path of the target. `places` are the paths of this tie and of each Derived that has since taken it in.
+
+        Its tree may have been nested, or had its root cut off.
+        """
+        for now in places:
+            if f"/{now}".endswith(f"/{self.path}"):
+                return now.removesuffix(self.path) + self.to
+            if self.path.endswith(f"/{now}"):
+                root = self.path.removesuffix(now)
+                return self.to.removeprefix(root) if self.to.startswith(root) else f"../{self.to}"
+        return self.to
 
     def apply(self, target: jax.Array) -> jax.Array:
         """The value, from that of the target."""

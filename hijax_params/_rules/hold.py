@@ -89,7 +89,6 @@ def select(trainable: Booleans | bool | None, x: jax.Array, fill: float = 0.0) -
 
 def _jvp(primals: list[jax.Array], tangents: list[Any], *, known: Known | None) -> tuple[jax.Array, object]:
     result, tangent = hold_p.bind(*primals, known=known), tangents[0]
-    # A frozen leaf selects too: a symbolic zero in its place can crash the derivative of `custom_linear_solve`.
     return result, tangent if isinstance(tangent, ad.Zero) else select(
         trainable_under(*primals[1:], known=known), tangent
     )

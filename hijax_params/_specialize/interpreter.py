@@ -83,7 +83,7 @@ def evaluate(body: Body, operands: Sequence[Slot]) -> list[Slot]:
 
 
 def _results(equation: JaxprEqn, operands: list[Slot]) -> Sequence[Slot]:
-    if not (any(isinstance(x, Tracked) for x in operands) or programs.has_linear_solve(equation)):
+    if not any(isinstance(x, Tracked) for x in operands):
         return equations.bind(equation, operands)
     results = None
     if function := RULES.get(equations.operation(equation)):

@@ -32,7 +32,7 @@ class Reader:
 
     def target(self, site: Site) -> Site:
         """The site that the tie at `site` points to."""
-        path = site.leaf.fn.target(site.path)
+        path = site.tied_to
         if path not in self._by_path:
             raise ValueError(
                 f"{site.path!r} is tied to {path!r}, which is not in this tree. Pass the tree that has both. "

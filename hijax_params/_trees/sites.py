@@ -84,6 +84,11 @@ class Site:
         return isinstance(self.leaf, Derived) and isinstance(self.leaf.fn, Tie)
 
     @property
+    def tied_to(self) -> str:
+        """The path that the tie here points to."""
+        return self.leaf.fn.target(site.path for site in (self, *self.owners))
+
+    @property
     def must_stay_frozen(self) -> bool:
         """True of the parts of a quantized weight, whose numbers mean nothing alone."""
         return self.owner is not None and hasattr(self.owner.leaf.fn, "frozen_because")

@@ -81,7 +81,7 @@ class Entries:
         found = [path]
         for each in found:
             ties = [site for site in self._sites(each) if site.is_tie]
-            found += {site.leaf.fn.target(site.path) for site in ties}.difference(found)
+            found += {site.tied_to for site in ties}.difference(found)
         return sorted(found[1:])
 
     def sources(self, path: str) -> dict[str, Leaf]:

@@ -66,7 +66,7 @@ def link(tree: object) -> None:
     sites = Sites(tree)
     for site in sites.distinct(sites.derived):
         if isinstance(tie := site.leaf.fn, Tie):
-            path, target = [site, *site.owners][-1].path, tie.target(site.path)
+            path, target = [site, *site.owners][-1].path, site.tied_to
             for module, rest in reversed(list(_descent(tree, path))):
                 prefix = path.removesuffix(rest)
                 # An nnx.Dict would take the attribute for one more key.

@@ -110,3 +110,8 @@ def test_a_tie_follows_a_cast_and_has_no_flag_of_its_own():
     assert head.dtype == jnp.bfloat16
     with pytest.raises(AttributeError, match="Freeze or release that"):
         head.frozen = True
+
+
+def test_an_adapted_tie_follows_its_tree_into_another():
+    tree = hp.lora(tied(), "head", rank=1, key=jax.random.key(0))
+    equal(hp.unwrap({"model": tree, "embed": jnp.zeros((3, 2))})["model"]["head"], TABLE.T)

@@ -293,3 +293,16 @@ def test_a_frozen_argument_has_no_backward_pass_even_before_compilation(kind):
         return str(jax.make_jaxpr(jax.grad(lambda p: jnp.sum(p @ A)))(p)).count("dot_general")
 
     assert products(make(X, kind, frozen=True)) == products(make(X, kind)) - 1
+
+
+def test_a_frozen_right_hand_side_of_a_linear_solve():
+    def loss(params):
+        sides = [2 * x for x in hp.unwrap(params)]
+        x = jax.lax.custom_linear_solve(
+            lambda x: [2 * x[0], x[1]], sides, lambda _, b: [b[0] / 2, b[1]], symmetric=True
+        )
+        return jnp.sum(x[0] * x[1] ** 2)
+
+    params = [hp.Param(jnp.full(3, 5.0), frozen=True), jnp.ones(3)]
+    np.testing.assert_allclose(hp.unwrap(jax.grad(loss)(params)), [np.zeros(3), np.full(3, 5 * 8)])
+    np.testing.assert_allclose(jax.hessian(lambda x: loss([params[0], x]))(params[1]), 5 * 8 * np.eye(3))

@@ -121,13 +121,14 @@ def sharding_of(like: object) -> Sharding | None:
 
 
 def to_device(array: Array, sharding: Sharding | None) -> jax.Array:
-    # Waiting frees each host buffer before the next one is read.
     placed = jax.device_put(array, sharding)
-    if isinstance(array, np.ndarray) and array.nbytes > 2**20 and not isinstance(placed, Tracer):
-        # On a CPU it borrows NumPy's memory, which cannot be donated: the first step would copy the whole model.
-        if all(device.platform == "cpu" for device in placed.devices()):
-            placed = jax.device_put(placed, may_alias=False)
-    return placed if isinstance(placed, Tracer) else placed.block_until_ready()
+    if isinstance(placed, Tracer):
+        return placed
+    # On a CPU it borrows NumPy's memory, which cannot be donated: the first step would copy the whole model.
+    is_large = isinstance(array, np.ndarray) and array.nbytes > 2**20
+    if is_large and all(device.platform == "cpu" for device in placed.devices()):
+        placed = jax.device_put(placed, may_alias=False)
+    return placed.block_until_ready()  # waiting frees each host buffer before the next one is read
 
 
 class Mover:

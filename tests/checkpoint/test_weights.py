@@ -353,3 +353,10 @@ def test_a_tensor_of_an_unknown_dtype_can_be_skipped(path):
     equal(hp.load_weights({"w": 0 * W}, path, rename={"odd": None})["w"], W)
     with pytest.raises(ValueError, match="'odd' has the dtype 'F6_E2M3'"):
         hp.load_weights({"w": W, "odd": W}, path)
+
+
+def test_a_step_can_reuse_the_memory_of_loaded_weights(offer):
+    table = np.ones((1024, 512), np.float32)
+    loaded = hp.unwrap(hp.load_weights({"table": np.zeros_like(table)}, offer({"table": table})))["table"]
+    address = loaded.unsafe_buffer_pointer()
+    assert jax.jit(lambda x: x + 1, donate_argnums=0)(loaded).unsafe_buffer_pointer() == address

@@ -126,7 +126,7 @@ def to_device(array: Array, sharding: Sharding | None) -> jax.Array:
         return placed
     # On a CPU it borrows NumPy's memory, which cannot be donated: the first step would copy the whole model.
     is_large = isinstance(array, np.ndarray) and array.nbytes > 2**20
-    if is_large and all(device.platform == "cpu" for device in placed.devices()):
+    if is_large and [device.platform for device in placed.devices()] == ["cpu"]:  # shards would all be copied at once
         placed = jax.device_put(placed, may_alias=False)
     return placed.block_until_ready()  # waiting frees each host buffer before the next one is read
 

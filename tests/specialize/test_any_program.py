@@ -182,7 +182,7 @@ def check(seed):
     tools.assert_trees_close(results[1], results[0])
 
 
-@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 3, phases=["generate"])
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 3, phases=[hypothesis.Phase.generate])
 @hypothesis.given(st.integers(0, 2**32))
 def test_specializing_changes_no_value_or_derivative(seed):
     check(seed)

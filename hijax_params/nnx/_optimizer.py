@@ -29,6 +29,12 @@ Ties = tuple[tuple[str, ...], ...]  # for each shared variable, all its paths
 _SHARDING = ("out_sharding", "sharding_rules", "mesh", "eager_sharding")  # the metadata that Flax shards a value by
 
 
+def _has_trainable(held: object) -> bool:
+    """Whether a variable's contents have numbers that are not frozen. A tie has none."""
+    leaves = jax.tree.leaves(held, is_leaf=lambda x: isinstance(x, Param))
+    return not all(isinstance(x, Param) and x.frozen is True for x in leaves)
+
+
 def _is_whole(node: object) -> bool:
     return isinstance(node, nnx.Variable | Param | Derived)
 
@@ -72,7 +78,7 @@ class _Weight:
         if len(parts) > 1:
             dense = for_params(lambda part: part.raw if isinstance(part, Param) else part, parts)
             return functools.reduce(functools.partial(jax.tree.map, operator.add), dense)
-        if not parts and getattr(contents(self.variables[0]), "frozen", False) is not True:
+        if not parts and _has_trainable(contents(self.variables[0])):
             raise ValueError(
                 f"the gradients have nothing at {self.paths[0]!r}. Differentiate with respect to all that the "
                 "Optimizer's wrt= selects. Only frozen parameters may be left out."
@@ -94,7 +100,7 @@ class _Weight:
     def add(self, update: Inner | jax.Array) -> None:
         for variable in self.variables:
             old = contents(variable)
-            if isinstance(old, Inner) and old.frozen:
+            if not _has_trainable(old):
                 continue
             new = for_params(
                 lambda x, dx: x if getattr(x, "frozen", False) else optax.apply_updates(x, dx), old, update

@@ -10,6 +10,7 @@ flag or a static mask never asks.
 | `jax.tree.reduce`, optax's projections | dynamic masks | a mask is in no minimum, count or sum |
 | `jax.tree.map` | hijax storage, with a hook | the result has the hook, which must not run twice |
 | `optax.apply_updates` | dynamic masks | it only adds, which saves finding that out |
+| `eqx.tree_at` | dynamic masks | it moves no entry, and raises unless a map meets the very leaves of a flattening |
 | `optax.apply_updates` | bounds, and the updates of `hp.optimizer` | a sum misses a bound, flushes a subnormal |
 | `jax.grad` or a Jacobian | ref storage | JAX refuses a Ref in words that do not mention `Trainer` |
 | `stop_gradient`, collectives | ref storage | they map over leaves, and would skip or refuse a Ref |
@@ -103,6 +104,10 @@ class Caller(NamedTuple):
     @property
     def is_apply_updates(self) -> bool:
         return self.frame.f_code is optax.apply_updates.__code__
+
+    @property
+    def moves_no_entry(self) -> bool:
+        return self.is_apply_updates or (self.is_equinox and self.frame.f_code.co_name == "tree_at")
 
     def reader(self) -> tuple[Any, tuple[object, ...]] | None:
         """The custom derivative that is being called, or None for `associative_scan`, and its arguments."""

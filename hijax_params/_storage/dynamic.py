@@ -59,7 +59,7 @@ class DynamicMaskStorage(Storage):
         if not caller.is_map:
             return leaves, rules
         # Telling arithmetic from a move reads the whole mask, which each training step is spared.
-        coded = marks.Coded(rules, leaves[1], is_arithmetic=caller.is_apply_updates)
+        coded = marks.Coded(rules, leaves[1], is_arithmetic=caller.moves_no_entry)
         return (leaves[0], coded.codes), coded
 
 

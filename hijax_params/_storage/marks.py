@@ -98,7 +98,7 @@ class Hidden(StandIn):
 
 
 def without_codes(leaf: jax.Array) -> jax.Array:
-    """Codes can come back outside the map that made them: `eqx.tree_at` wraps each leaf, and unwraps it later."""
+    """Codes can come back outside the map that made them: one map may box each leaf, and another unbox it."""
     return as_constant(_either, DTYPE, leaf) if isinstance(leaf, jax.Array) and leaf.dtype == jnp.float32 else leaf
 
 

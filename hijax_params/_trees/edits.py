@@ -40,10 +40,9 @@ def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
     chosen = sites.select(where)
     if options.get("bounds") is not None or options.get("constraint") is not None:
         selection.refuse_whole(selection.whole_derived(sites, where, chosen), "a constraint or bounds")
-    if options.get("mask") is not None:
-        _refuse_inside_layers(
-            selection.whole_derived(sites, where, chosen), jnp.shape(jnp.asarray(options["mask"])), "a mask"
-        )
+    for site in selection.whole_derived(sites, where, chosen) if options.get("mask") is not None else ():
+        with _paths.at(site.path):
+            _refuse_inside_layers([site], jnp.asarray(options["mask"]).shape, "a mask")
     return sites.map(wrapped, chosen)
 
 

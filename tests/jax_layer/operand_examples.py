@@ -128,6 +128,7 @@ BY_FUNCTION = {
         "funm": (A, jnp.sin),
         "leslie": (V, V[:1]),
         "lu_solve": ((A, COUNTS - 1), B),
+        "rsf2csf": (np.array([[0.9, 0.7], [-0.4, 0.6]], np.float32), B),  # a real Schur block has complex eigenvalues
     },
     "scipy.ndimage": {"map_coordinates": (A, [V, V[::-1]], 1)},
     "scipy.optimize": {"minimize": (lambda x: jnp.sum((x - 1) ** 2), V, {"method": "BFGS"})},
@@ -139,6 +140,7 @@ BY_FUNCTION = {
     "scipy.sparse.linalg": _each("bicgstab cg gmres", A, V),
     "scipy.special": {
         **_each("expn jn kn yn polygamma", 1, A),
+        "bessel_jn": (A, {"v": 1, "n_iter": 10}),
         "iv": (1, A),
         "multigammaln": (A, 1),
         "sph_harm_y": (COUNTS, COUNTS - 1, V, V[::-1], {"n_max": 2}),
@@ -158,7 +160,8 @@ TAKE_PYTREES = {"lax.reduce", "lax.reduce_window", "scipy.optimize.minimize"} | 
 # These take no array of floats, take it only as an opaque carry, or do not run on a CPU.
 LEFT_OUT = set(
     """
-    DotDimensionNumbers after_all axis_index axis_size bitwise_and bitwise_not bitwise_or bitwise_xor broadcast_shapes
+    ConvGeneralDilatedDimensionNumbers DotDimensionNumbers PrecisionLike precv psend
+    after_all axis_index axis_size bitwise_and bitwise_not bitwise_or bitwise_xor broadcast_shapes
     broadcasted_iota clz composite conv_dimension_numbers conv_general_permutations conv_general_shape_tuple
     conv_shape_tuple conv_transpose_shape_tuple create_token custom_linear_solve custom_root dce_sink dtype empty
     dot_general_ext fori_loop iota mulhi nd_loop padtype_to_pads

@@ -136,7 +136,28 @@ def _stax(*layers):
 def test_a_stock_layer_takes_params_for_its_weights(name, rules, kind):
     layer, *inputs = LAYERS[name]()
     layer = jax.tree.map(lambda x: np.asarray(x) if eqx.is_inexact_array(x) else x, layer)
+    if name == "BatchNorm" and kind not in ("dynamic", "ref"):  # it maps over its weights, which slices their masks
+        with pytest.raises(ValueError, match="dynamic_mask=True"):
+            check(lambda layer: layer(*inputs), layer, rules, kind)
+        kind = "dynamic"
     check(lambda layer: layer(*inputs), layer, rules, kind)
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "SpectralNorm"])
+def test_a_frozen_layer_that_maps_over_its_weights_or_replaces_them(name):
+    layer, x = LAYERS[name]()
+    grads, dx = eqx.filter_grad(lambda pair: total(pair[0](pair[1])))((hp.freeze(layer), x))
+    assert not any(leaf.any() for leaf in jax.tree.leaves(grads))
+    close(dx, jax.grad(lambda x: total(layer(x)))(x), 1e-3)
+
+
+@pytest.mark.parametrize(("rules", "kind"), VARIANTS)
+def test_tree_at_replaces_a_param_and_keeps_the_others(rules, kind):
+    mask = np.array([True, False])
+    tree = [make(X[0, 0, 0], kind, mask=mask, **(RULED if rules == "ruled" else {})) for _ in range(2)]
+    replaced, kept = eqx.tree_at(lambda tree: tree[0], tree, 2.0)
+    assert replaced == 2.0 and (kept.mask == mask).all()
+    close(kept.value, X[0, 0, 0])
 
 
 def test_a_frozen_convolution_runs_and_passes_gradients_on(run):

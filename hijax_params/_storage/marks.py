@@ -116,6 +116,11 @@ def _either(leaf: jax.Array) -> jax.Array:
     return jnp.where((leaf == 0) | (leaf == _FREE_CODE), 0, HELD).astype(DTYPE)
 
 
+def _is(result: jax.Array, code: float) -> jax.Array:
+    """In the precision of `result`, the code itself might round to zero."""
+    return (result.astype(jnp.float32) if result.dtype.itemsize < 4 else result) == code
+
+
 def _decoded(result: jax.Array, otherwise: jax.Array) -> jax.Array:
     """Marks from the two codes if both are there, perhaps scaled alike, and nothing else is."""
     size = jnp.abs(result).astype(jnp.float32)
@@ -129,14 +134,14 @@ def _decoded(result: jax.Array, otherwise: jax.Array) -> jax.Array:
 @jax.jit
 def _reshaped(result: jax.Array) -> jax.Array:
     """What is not a code is new, as in a sum or in rows that were appended, and is not held."""
-    return _decoded(result, result == _HELD_CODE)
+    return _decoded(result, _is(result, _HELD_CODE))
 
 
 @jax.jit
 def _same_shape(result: jax.Array, *masks: jax.Array) -> jax.Array:
     """Arithmetic keeps the first mask that holds anything. That of a gradient holds nothing, and it may come first."""
     before = functools.reduce(lambda a, b: jnp.where(a.any(), a, b), (marks != 0 for marks in masks))
-    held = result == _HELD_CODE
-    exact = jnp.where(jnp.all(held | (result == _FREE_CODE)), held, before)
+    held = _is(result, _HELD_CODE)
+    exact = jnp.where(jnp.all(held | _is(result, _FREE_CODE)), held, before)
     # Noise on a few entries could have the ratio of the codes by chance.
     return _decoded(result, exact) if result.size > 3 else jnp.where(exact, HELD, 0).astype(DTYPE)

@@ -132,6 +132,12 @@ def ours(job, **options):
     return _stock_loop(job.loss, hp.optimizer(ADAMW), _params(job, **options), job.batch)
 
 
+def ours_compact(job):
+    """Compact storage for the parameters that have a mask."""
+    params = hp.wrap(_params(job), list(job.masks), storage="compact")
+    return _stock_loop(job.loss, hp.optimizer(ADAMW), params, job.batch)
+
+
 def ours_on_frozen(job):
     """As `hp.freeze` leaves a tree: only the frozen leaves are Params."""
     return _stock_loop(job.loss, hp.optimizer(ADAMW), hp.freeze(_arrays(job), sorted(job.frozen)), job.batch)

@@ -117,7 +117,7 @@ def rows():
         return model_loss(params, jnp.where(slots[:, None] >= 0, params["rows"][slots], params["rest"][ids]), target)
 
     split = Job({"rows": table[chosen], "rest": table, **layer}, split_loss, batch, frozenset({"rest", *layer}))
-    makers = everyone(job, ours=functools.partial(contenders.ours, storage="compact"))
+    makers = everyone(job, ours=contenders.ours_compact)
     makers["by hand"] = lambda: contenders.by_hand(split)
     compare("64 trainable rows of 50257x256, 512 lookups into a frozen 256x256 layer", makers, rounds=15, calls=15)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 import warnings
@@ -72,6 +73,7 @@ def save_adapter(
     of_lookups = {id(adapted[place]) for place in lookups}
     tensors: dict[str, Tensor] = {}
     modules: dict[str, peft.Module] = {}
+    inputs: dict[str, list[bool]] = {}
     for place, adapter in adapted.items():
         with _paths.at(place.site.path):
             first = place in lookups if id(adapter) in of_lookups else None
@@ -79,6 +81,7 @@ def save_adapter(
                 if modules.setdefault(module.name, module) is not module:
                     raise ValueError(f"another weight has the module name {module.name!r} too. Use rename=.")
                 tensors |= dict(zip(module.tensor_names, factors, strict=True))
+                inputs[place.site.path] = module.is_input
     if not modules:
         raise ValueError("the tree has no adapters to save. Add them with hp.lora, and save before hp.merge.")
     plain = [path for place in weights if place not in adapted for path in place.pieces.values()]
@@ -89,7 +92,7 @@ def save_adapter(
     os.makedirs(folder, exist_ok=True)
     tensors |= {peft.PREFIX + name: tensor for name, tensor in others.items()}
     files: dict[str, atomic.Write] = {
-        peft.WEIGHTS: functools.partial(container.write, tensors=tensors, metadata={}),
+        peft.WEIGHTS: functools.partial(container.write, tensors=tensors, metadata={peft.INPUTS: json.dumps(inputs)}),
         peft.CONFIG: json_writer(settings),
     }
     atomic.replace_all(folder / peft.WEIGHTS, files)
@@ -143,6 +146,7 @@ def _modules(
             is_embedding=bool(first),
             fan_in_fan_out=None if first is not None or is_flax else factoring.inputs_first,
             is_square=a.shape[-2] == b.shape[-1],
+            is_input=[False, True] if first is False else factoring.is_input,
         )
         arrays = factoring.to_peft(a[index], b[index], first)
         found.append((module, [Tensor(x.dtype.name, x.shape, x.view) for x in arrays]))
@@ -187,4 +191,4 @@ def load_adapter(
             config = peft.Config.checked(sources.read_json(config_file, "config"))
         with sources.opened(os.fspath(weights_file), path) as source:
             arrange = functools.partial(Layout, rename=rename, stacked=stacked, transpose=transpose)
-            return Adapting(tree, arrange, config).load(source.tensors)
+            return Adapting(tree, arrange, config, peft.inputs(source.metadata)).load(source.tensors)

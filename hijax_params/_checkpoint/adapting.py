@@ -40,8 +40,10 @@ class _Pair:
 
 
 class Adapting(Generic[T]):
-    def __init__(self, tree: T, arrange: Callable[[T], Layout[T]], config: peft.Config) -> None:
-        self.arrange, self.config = arrange, config
+    def __init__(
+        self, tree: T, arrange: Callable[[T], Layout[T]], config: peft.Config, inputs: Mapping[str, list[bool]]
+    ) -> None:
+        self.arrange, self.config, self.inputs = arrange, config, inputs
         self.loader = Loader(arrange(tree), cast=True)
         self.pairs: dict[Site, dict[Shape, _Pair]] = collections.defaultdict(dict)
         self.problems: list[str] = []
@@ -90,13 +92,18 @@ class Adapting(Generic[T]):
         self.problems += [f"{module!r}: {problem}"] if problem else []
 
     def _factorings(self) -> dict[Site, Factoring]:
-        """Which axes of each weight are its inputs. The shapes tell, unless it is square."""
+        """Which axes of each weight are its inputs. Our files say. In others the shapes tell, unless it is square."""
         fitting = {}
         for site, pairs in self.pairs.items():
             place, pair = self.loader.places[site], next(iter(pairs.values()))
             with _paths.at(site.path):
                 is_adapted = has_formula(site.leaf, Lora) and site.leaf.parts["a"].ndim - 2 == place.depth
-                options = [Factoring(place.axes, site.leaf.fn.in_axes)] if is_adapted else Factoring.all_for(place.axes)
+                if len(saved := self.inputs.get(site.path, ())) == len(place.axes.groups):
+                    options, is_adapted = [Factoring.of(place.axes, saved)], False
+                elif is_adapted:
+                    options = [Factoring(place.axes, site.leaf.fn.in_axes)]
+                else:
+                    options = Factoring.all_for(place.axes)
             fitting[site] = [
                 x for x in options if all(x.sizes(p.is_embedding or None) == p.sizes for p in pairs.values())
             ]

@@ -115,7 +115,7 @@ def opened(base: Any, saved: object = None) -> Iterator[Base]:
             ) from error
         yield Base(_numbers(node, tensors), [], None)
         return
-    path = os.fsdecode(base)
+    path = sources.as_text(base)
     with contextlib.ExitStack() as stack:
         with sources.loading(f"the base {path!r}"):
             source = stack.enter_context(sources.opened(path))

@@ -9,7 +9,9 @@ tensor's first axis, and a head that is tied to it along the last. `first` says 
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,19 +22,24 @@ class Factoring:
     def __init__(self, axes: Axes, in_axes: tuple[int, ...]) -> None:
         self.axes, self.in_axes = axes, tuple(sorted(axis % len(axes.shape) for axis in in_axes))
         self.out_axes = tuple(axis for axis in range(len(axes.shape)) if axis not in self.in_axes)
-        self._is_input = [not set(group).isdisjoint(self.in_axes) for group in axes.groups]
+        self.is_input = [not set(group).isdisjoint(self.in_axes) for group in axes.groups]
         if any(len({axis in self.in_axes for axis in group}) > 1 for group in axes.groups):
             raise ValueError(
                 f"transpose joins an input axis of the adapter {in_axes} with an output axis, so PEFT has no such "
                 "factors. Give hp.lora the in_axes that the layer has."
             )
-        self.inputs_first = self._is_input[0]
+        self.inputs_first = self.is_input[0]
 
     @classmethod
     def all_for(cls, axes: Axes) -> list[Factoring]:
         """With the outputs along the tensor's first axis, and with each run of its first axes as the inputs."""
         runs = [axes.groups[1:], *(axes.groups[:end] for end in range(1, len(axes.groups)))]
         return [cls(axes, sum(run, ())) for run in runs if run]
+
+    @classmethod
+    def of(cls, axes: Axes, is_input: Sequence[bool]) -> Factoring:
+        """With the inputs along these axes of the tensor."""
+        return cls(axes, sum(itertools.compress(axes.groups, is_input), ()))
 
     def _is_flipped(self, first: bool | None) -> bool:
         return first is not None and first != self.inputs_first
@@ -52,7 +59,7 @@ class Factoring:
         down, up = a[self._order(self.in_axes)].T, b.T[self._order(self.out_axes)]
         if self._is_flipped(first):
             return up.T, down.T
-        if not self.inputs_first and all(self._is_input[1:]):
+        if not self.inputs_first and all(self.is_input[1:]):
             inputs = self.axes.tensor_shape[1:]
             return down.reshape(len(down), *inputs), up.reshape(*up.shape, *[1] * (len(inputs) - 1))
         return down, up

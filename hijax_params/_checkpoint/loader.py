@@ -9,7 +9,6 @@ import collections
 import contextlib
 import dataclasses
 import json
-import os
 from collections.abc import Iterator
 from typing import Any, Generic
 
@@ -50,7 +49,7 @@ class Loader(Generic[T]):
         """Offer all that `source` holds. Its files stay open in the block."""
         with contextlib.ExitStack() as stack:
             if sources.is_path(source):
-                stack.enter_context(sources.loading(repr(path := os.fsdecode(source))))
+                stack.enter_context(sources.loading(repr(path := sources.as_text(source))))
                 found = offers.of_file(stack.enter_context(sources.opened(path)))
             else:
                 found = offers.of_tree(source, self._leaf_at)

@@ -20,6 +20,8 @@ from .problems import some
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<side>[AB])(\.default)?(\.weight)?")
 INPUTS_FIRST = ("kernel", "w", "embedding", "embeddings")  # Flax's and Haiku's names for a layer's weight
+# Our own entry in the header. By path, which axes of a weight's tensor are inputs: its shape may not tell.
+INPUTS = "hijax_params.inputs"
 
 _EMBEDDING = re.compile(r"(^|\.)(embed(_tokens|_in|_positions)?|(\w+_)?embeddings?|\w+_embed|w[tp]e|shared)(\.\w+)?$")
 _READ = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out"}
@@ -57,6 +59,7 @@ class Module:
     is_embedding: bool
     fan_in_fan_out: bool | None  # None if its name tells a reader
     is_square: bool
+    is_input: list[bool]  # for each axis of its weight's tensor
 
     @property
     def tensor_names(self) -> list[str]:
@@ -96,6 +99,13 @@ def settings(modules: list[Module], plain: list[str], whole: list[str], more: Ma
 
 def _plain(number: float) -> float:
     return int(number) if number == int(number) else number
+
+
+def inputs(metadata: Mapping[str, str]) -> dict[str, list[bool]]:
+    found = container.parse_json(metadata.get(INPUTS, "{}"), f"entry {INPUTS!r}")
+    if not all(isinstance(flags, list) and {*map(repr, flags)} == {"True", "False"} for flags in found.values()):
+        raise container.damaged(f"its entry {INPUTS!r} does not divide each weight's axes into inputs and outputs")
+    return found
 
 
 def files(path: Path) -> tuple[Path, Path]:

@@ -30,6 +30,7 @@ class Source:
     tensors: dict[str, Tensor]
     files: list[Path]
     manifest: Node | None = None  # if `save` wrote it
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)  # of another single file
 
     def refuse_delta(self) -> None:
         if self.manifest is not None and "base" in self.manifest:
@@ -42,11 +43,15 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | bytes | os.PathLike)
 
 
+def as_text(path: PathLike) -> str:
+    return os.path.expanduser(os.fsdecode(path))
+
+
 def checked_path(path: PathLike, call: str) -> str:
     if not is_path(path):
         order = "last" if "(tree" in call else "first"
         raise TypeError(f"the path is a {type(path).__name__}. The file's name comes {order}: hp.{call}.")
-    return os.fsdecode(path)
+    return as_text(path)
 
 
 @contextlib.contextmanager
@@ -71,7 +76,7 @@ def opened(path: str, given: str | None = None) -> Iterator[Source]:
         if file.suffix.lower() != ".json":
             tensors, metadata = read(file)
             if manifest.KEY not in metadata:
-                yield Source(tensors, [file])
+                yield Source(tensors, [file], metadata=metadata)
             else:
                 decoded, tensors = manifest.decode(metadata[manifest.KEY], tensors)
                 yield Source(tensors, [file], decoded)

@@ -13,6 +13,7 @@ from .._jax.types import T
 from .layout import Layout, Rename, Stacked, Transpose
 from .loader import Loader
 from .problems import some
+from .sources import is_path
 
 
 def load_weights(
@@ -49,6 +50,8 @@ def load_weights(
     >>> loaded["layers"]["kernel"].frozen, loaded["layers"]["kernel"].value.tolist()
     (True, [[[1.0, 1.0]], [[2.0, 2.0]]])
     """
+    if is_path(tree):
+        raise TypeError(f"the tree is the path {tree!r}. The source comes last: hp.load_weights(tree, source).")
     loader = Loader(Layout(tree, rename, stacked, transpose), cast)
     with loader.offered(source):
         missing, extra = loader.missing(), loader.extra

@@ -3,7 +3,7 @@
 Such a function takes its argument either for an array or for a pytree, and its rule does the same. A rule for arrays
 would put tangents through a constraint or a Derived's function, and skip or repeat a hook, so it must get `.value`.
 A solver steps on the leaves and returns the tree, so it must get the rules. The only evidence is the function itself,
-so it is traced once to see what it does with the parameter.
+so it is traced to see what it does with the parameter.
 """
 
 from __future__ import annotations
@@ -37,6 +37,10 @@ class Readable(ArrayLike):
 
     def _reading(self) -> Hashable | None:
         """What turns the leaves into the value. None if there is no choice: a Ref is always read."""
+        raise NotImplementedError
+
+    def _as_read(self) -> Readable:
+        """What code for arrays gets: one of this class whose only leaf is the value."""
         raise NotImplementedError
 
 
@@ -78,19 +82,27 @@ def _note_pytree_use(reading: Hashable) -> None:
 def _taken_for_arrays(
     function: Callable[..., object], args: tuple[object, ...], params: list[Readable]
 ) -> set[Hashable]:
-    """The readings of those `params` that `function` neither takes apart nor returns."""
+    """The readings of those `params` that `function` neither takes apart nor returns, and can do without."""
     undecided = {param._reading() for param in params} - {None}
 
-    def watch() -> None:
-        _OPEN.set((undecided, current_trace()))
-        copies = jax.tree.map(lambda x: copy.copy(x) if _is_readable(x) else x, args, is_leaf=_is_readable)
-        # A function that cannot be traced shows what it can before it fails. The real call raises its errors.
-        with contextlib.suppress(_Settled, Exception):
-            for leaf in jax.tree.leaves(function(*copies), is_leaf=_is_readable):
-                # An identity on a whole argument is how rules for arrays clip or reverse a gradient.
-                if _is_readable(leaf) and not any(leaf is argument for argument in copies):
-                    _note_pytree_use(leaf._reading())
+    def runs(given: Callable[[Readable], Readable]) -> bool:
+        """A function that cannot be traced shows what it can before it fails. The real call raises its errors."""
+        ends = []
 
-    if undecided:
+        def watch() -> None:
+            _OPEN.set((undecided, current_trace()))
+            copies = jax.tree.map(lambda x: given(x) if _is_readable(x) else x, args, is_leaf=_is_readable)
+            with contextlib.suppress(_Settled, Exception):
+                for leaf in jax.tree.leaves(function(*copies), is_leaf=_is_readable):
+                    # An identity on a whole argument is how rules for arrays clip or reverse a gradient.
+                    if _is_readable(leaf) and not any(leaf is argument for argument in copies):
+                        _note_pytree_use(leaf._reading())
+                ends.append(True)
+
         contextvars.copy_context().run(jax.eval_shape, watch)
+        return bool(ends)
+
+    # One that fails on the values alone needs the structure, as `odeint` does, which has traced its dynamics with it.
+    if undecided and runs(copy.copy) and not runs(lambda x: x._as_read() if x._reading() in undecided else x):
+        return set()
     return undecided

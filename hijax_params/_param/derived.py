@@ -16,10 +16,12 @@ import numpy as np
 
 from .._jax import callers
 from .._jax.arraylike import ArrayLike, read
+from .._jax.dtypes import is_integers
 from .._jax.patches import accept_as_operand, defer_products_to
 from .._jax.tracing import Tracer
 from .._jax.types import Shape
 from .._rules.formula import Formula, Function
+from .._rules.hold import hold
 from . import crossing
 from .options import Value
 from .param import Param
@@ -136,7 +138,13 @@ class Derived(crossing.Readable):
 
     def __getitem__(self, index: object) -> jax.Array:
         part = self._shortcut("take", index)
-        return self.__jax_array__()[index] if part is None else part
+        if part is None:
+            return self.__jax_array__()[index]
+        if not (is_integers(index) and isinstance(part, Tracer)):
+            return part
+        # As for an array, a row that is out of range reads as the nearest one, and has no derivative.
+        ids = jnp.expand_dims(jnp.asarray(index).astype(int), range(np.ndim(index), part.ndim))  # type: ignore[arg-type]
+        return hold(part, (-len(self) <= ids) & (ids < len(self)))
 
     def __matmul__(self, other: Value) -> jax.Array:
         product = self._shortcut("matmul", array := jnp.asarray(read(other)))
@@ -159,16 +167,15 @@ class Derived(crossing.Readable):
     def _reading(self) -> Hashable | None:
         return None if self.fn is _itself or isinstance(self.fn, Tie) else self.fn
 
+    def _as_read(self) -> Derived:
+        return with_parts(_itself, {"value": Param(self.value)})
+
     def _flatten(self) -> tuple[Iterable[object], _Aux]:
         if hasattr(self, "_resolve") and (caller := callers.flattener()).only_computes:
-            return (
-                ([Param(self.value)], (_itself, ("value",)))
-                if caller.reader()
-                else ([self.value], (self.fn, ("value",)))
-            )
-        is_read = self._reading() is not None and crossing.is_read(self, callers.flattener())
-        fn, parts = (_itself, {"value": Param(self.value)}) if is_read else (self.fn, self.parts)
-        return parts.values(), (fn, tuple(parts))
+            return self._as_read()._flatten() if caller.reader() else ([self.value], (self.fn, ("value",)))
+        if self._reading() is not None and crossing.is_read(self, callers.flattener()):
+            return self._as_read()._flatten()
+        return self.parts.values(), (self.fn, tuple(self.parts))
 
     def _flatten_with_keys(self) -> tuple[Iterable[tuple[object, object]], _Aux]:
         parts, aux = self._flatten()

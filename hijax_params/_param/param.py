@@ -341,6 +341,10 @@ class Param(crossing.Readable):
     def _reading(self) -> Rules | None:
         return self._rules if (self.hook or self.constraint) and not self._is_in_place else None
 
+    def _as_read(self) -> Param:
+        storage = "array" if self._is_in_place else self.storage
+        return self.replace(self.value, hook=None, constraint=None, storage=storage)
+
     def _flatten(self) -> tuple[Leaves, Rules | StandIn]:
         """Flattening, for a Param whose leaves depend on who asks."""
         leaves, rules = self._stored
@@ -349,8 +353,7 @@ class Param(crossing.Readable):
         if rules.hook or rules.constraint or self._is_in_place:
             caller = callers.flattener()
             if crossing.is_read(self, caller) or (self._is_in_place and caller.needs_arrays):
-                storage = "array" if self._is_in_place else self.storage
-                return self.replace(self.value, hook=None, constraint=None, storage=storage)._flat
+                return self._as_read()._flat
         flat, aux = self._storage.flatten(leaves, rules)
         moves = getattr(self, "_moves", None)
         if (moves is not None or rules.bounds) and callers.is_apply_updates():

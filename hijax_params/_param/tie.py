@@ -45,7 +45,9 @@ class Tie(Formula, name="tie"):
         return self.to
 
     def apply(self, target: jax.Array) -> jax.Array:
-        """The value, from that of the target."""
-        if self.fn is None:
+        """The value, from that of the target. In a stack of trees, the function gets one member at a time."""
+        if (fn := self.fn) is None:
             return target
-        return jax.eval_shape(self.fn, target) if isinstance(target, jax.ShapeDtypeStruct) else self.fn(target)
+        for _ in range(jax.eval_shape(fn, target).ndim - len(self.shape)):
+            fn = jax.vmap(fn)
+        return jax.eval_shape(fn, target) if isinstance(target, jax.ShapeDtypeStruct) else fn(target)

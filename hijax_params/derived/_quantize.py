@@ -41,6 +41,13 @@ class Quantized(Formula, name="quantized"):
         return self.code_dtype
 
     def __call__(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
+        blocks = list(codes.shape)
+        blocks[self.axis] = -(-blocks[self.axis] // self.block)
+        if scales.shape != tuple(blocks):
+            raise ValueError(
+                f"quantized codes of shape {codes.shape} need scales of shape {tuple(blocks)}, but they have "
+                f"{scales.shape}. Transpose, reshape or cut a weight before hp.quantize, or after hp.merge."
+            )
         return with_spec(self._value, explicit_spec(codes), codes, scales)
 
     def _value(self, codes: jax.Array, scales: jax.Array) -> jax.Array:

@@ -90,6 +90,36 @@ def test_flaxs_names_need_no_layout(tmp_path):
     assert_same(hp.load_adapter(base, tmp_path), tree)
 
 
+@pytest.mark.parametrize(("name", "shape", "in_axes"), [("w", (4, 4), -1), ("kernel", (2, 2, 2), 1)])
+def test_our_own_file_says_which_axes_are_inputs_where_names_and_shapes_mislead(tmp_path, name, shape, in_axes):
+    base = {"q": {name: jnp.zeros(shape)}}
+    tree = adapt(base, "*", in_axes=in_axes)
+    hp.save_adapter(tmp_path, tree)
+    assert_same(hp.load_adapter(base, tmp_path), tree)
+    assert_same(hp.load_adapter(adapt(base, "*", in_axes=0), tmp_path), tree)
+
+
+def test_a_head_that_is_tied_to_an_oblong_table_loads_back(tmp_path):
+    base = hp.tie({"embed.weight": W, "head.weight": W}, "head.weight", to="embed.weight")
+    hp.save_adapter(tmp_path, tree := adapt(base, "embed.weight"))
+    close(list(hp.unwrap(hp.load_adapter(base, tmp_path)).values()), [tree["embed.weight"].value] * 2, 1e-4)
+
+
+def test_a_tilde_is_the_home_folder_in_each_function_of_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    base = {"q.weight": jnp.asarray(W)}
+    tree = adapt(base, "*")
+    hp.save_weights("~/base", base)
+    hp.save_adapter("~/adapter", tree)
+    hp.save("~/delta", tree, base="~/base")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base", "delta"]
+    assert_same(hp.load_adapter(hp.load_weights({"q.weight": 0 * base["q.weight"]}, "~/base"), "~/adapter"), tree)
+    assert_same(hp.load("~/delta", base="~/base"), tree)
+    with pytest.raises(TypeError, match="source comes last"):
+        hp.load_weights("~/base", base)
+
+
 def test_a_square_weight_is_taken_to_lie_as_the_others_do(tmp_path):
     write(tmp_path, pair("q") | pair("v", b=B[:3]))
     close(hp.load_adapter({"q.weight": SQUARE, "v.weight": W}, tmp_path)["q.weight"].value, SQUARE + 3 * B @ A)

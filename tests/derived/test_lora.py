@@ -212,3 +212,17 @@ def test_a_glob_for_biases_leaves_the_factors_of_that_name_alone():
     params = hp.lora({"l": {"w": normal(4, 4), "b": normal(4)}}, "l/w", rank=1, key=KEY)
     assert [hp.summary(hp.freeze(params, where)).trainable for where in ("*/b", "*/w/b", "*/a")] == [8, 8, 8]
     assert not hp.freeze(params, "*/b")["l"]["w"].parts["b"].frozen
+
+
+def test_a_row_out_of_range_is_read_and_differentiated_as_in_the_merged_table(run):
+    tree, ids = trained(hp.lora({"w": normal(6, 4)}, "w", rank=2, key=KEY)), jnp.array([-7, -6, -1, 5, 6, 99])
+    ours = run(jax.value_and_grad(lambda tree, ids: jnp.sin(tree["w"][ids]).sum()))(tree, ids)
+    merged = jax.value_and_grad(lambda tree: jnp.sin(tree["w"].value[ids]).sum())(tree)
+    for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(merged), strict=True):
+        close(x, y, 1e-4)
+
+
+def test_a_map_that_takes_codes_from_their_scales_raises():
+    transposed = jax.tree.map(jnp.transpose, hp.quantize({"w": normal(64, 64)}, "w"))
+    with pytest.raises(ValueError, match=r"need scales of shape \(64, 2\).*before hp.quantize"):
+        hp.unwrap(transposed)

@@ -115,3 +115,9 @@ def test_a_tie_follows_a_cast_and_has_no_flag_of_its_own():
 def test_an_adapted_tie_follows_its_tree_into_another():
     tree = hp.lora(tied(), "head", rank=1, key=jax.random.key(0))
     equal(hp.unwrap({"model": tree, "embed": jnp.zeros((3, 2))})["model"]["head"], TABLE.T)
+
+
+def test_in_a_stack_of_trees_each_member_is_tied_on_its_own(run):
+    ensemble = jax.tree.map(lambda x: jnp.stack([x, -x]), tied())
+    equal(run(hp.unwrap)(ensemble)["head"], [TABLE.T, -TABLE.T])
+    equal(run(hp.specialize(lambda tree: tree["head"]))(ensemble), [TABLE.T, -TABLE.T])

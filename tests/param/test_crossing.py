@@ -10,6 +10,7 @@ import numpy as np
 import optimistix as optx
 import pytest
 from helpers import F, T, close, equal, make
+from jax.experimental.ode import odeint
 
 import hijax_params as hp
 
@@ -133,3 +134,20 @@ def test_a_release_that_cannot_work_raises(order, through):
         order(lambda x: jax.jit(lambda p: hp.unfreeze(p).value)(hp.freeze(x)))(1.0)
     assert jax.jit(loss)(2.0) == 2
     equal(jax.jit(lambda x: jax.grad(jnp.sin)(hp.unfreeze(through(hp.freeze(x)))).raw)(0.0), 1)
+
+
+@pytest.mark.parametrize(
+    ("rate", "slope"),
+    [
+        (hp.Param(0.5, constraint=hp.constraints.custom(jnp.exp, jnp.log)), 0.5),
+        (hp.Param(0.5, hook=hp.hooks.scale(-2)), -2),
+        (hp.Derived(lambda root: root**2, root=0.5**0.5), 2 * 0.5**0.5),
+    ],
+    ids=["constrained", "hooked", "derived"],
+)
+def test_a_solver_that_has_recorded_the_structure_of_its_arguments_gets_the_rules(rate, slope):
+    def remaining(rate):
+        return odeint(lambda y, t, rate: -rate * y, 1.0, jnp.array([0.0, 1.0]), rate)[-1]
+
+    value, grad = jax.value_and_grad(remaining)(rate)
+    close([value, *jax.tree.leaves(grad)], [np.exp(-0.5), -np.exp(-0.5) * slope], 1e-4)

@@ -15,7 +15,8 @@ from .._jax.types import Shape
 from .._param import Derived, Edits, Param, Tie, raw_for, rules_of, with_parts
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites
-from ..derived import lora
+from ..derived._lora import key_for, lora
+from .nodes import is_key_array
 from .places import Place, has_formula, is_abstract, is_layered
 from .tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
 
@@ -101,13 +102,20 @@ class Filler:
                 raise ValueError(f"its part {name!r} is only a shape, and the source's value does not give it numbers.")
         return with_parts(leaf.fn, parts)
 
-    def started(self, factor: Site, adapted: Site, key: jax.Array | None) -> object:
+    def started(self, factor: Site, adapted: Site, key: jax.Array) -> object:
         """An abstract factor of an adapter, with the numbers that `lora` would give it."""
         fn, a = adapted.leaf.fn, adapted.leaf.parts["a"]
         base = {adapted.path: jax.ShapeDtypeStruct(adapted.leaf.shape, adapted.leaf.dtype)}
-        key = jax.random.key(0) if key is None else key
         fresh = lora(base, None, rank=a.shape[-1], key=key, in_axes=fn.in_axes, stacked=a.ndim - 2)[adapted.path]
         return self.put(factor.leaf, fresh.parts[factor.path[-1]].value.astype(factor.leaf.dtype))  # type: ignore[attr-defined]
+
+    def started_state(self, place: Place, key: jax.Array) -> object:
+        """An abstract counter starts at zero, and abstract random keys follow from `key` and their path."""
+        if not is_key_array(place.leaf):
+            return self.put(place.leaf, np.zeros(place.shape, place.dtype))
+        data = jax.eval_shape(jax.random.key_data, place.leaf)
+        bits = jax.random.bits(key_for(key, place.site.path), data.shape, data.dtype)
+        return self.put(place.leaf, jax.random.wrap_key_data(bits, dtype=place.leaf.dtype))
 
 
 def assembled(place: Place, pieces: Pieces, cast: bool) -> Array:

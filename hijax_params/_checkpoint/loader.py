@@ -156,18 +156,26 @@ class Loader(Generic[T]):
             for name, part in self.links.parts[site].items()
             if has_formula(site.leaf, Lora) and name != "base" and is_abstract(part.leaf) and part not in chosen
         }
+        state = [
+            site
+            for site, place in self.places.items()
+            if isinstance(place.leaf, jax.ShapeDtypeStruct) and not place.is_weight and site not in chosen
+        ]
+        key = jax.random.key(0) if key is None else key
         with Edits() as edits:
             filler = filling.Filler(self.cast, edits)
 
             def loaded(site: Site) -> object:
-                if site not in chosen:
+                if site in factors:
                     return filler.started(site, factors[site], key)
+                if site not in chosen:
+                    return filler.started_state(self.places[site], key)
                 place, pieces = chosen[site]
                 if keep_numbers and type(place.leaf) in NUMBERS and not site.is_parameter:
                     return filling.as_number(pieces[()].fetch(), type(place.leaf))
                 return filler.filled(place, pieces)
 
-            return frameworks.linked(self.layout.sites.map(loaded, [*chosen, *factors]))
+            return frameworks.linked(self.layout.sites.map(loaded, [*chosen, *factors, *state]))
 
     def _require_equal(self, a: Site, b: Site) -> None:
         for index, tensor in self.given[b].items():

@@ -42,7 +42,7 @@ def load_weights(
         stacked: the path under which weights have an axis of layers. `layers/w[3]` is then `layers/3/w`.
         transpose: a `where` that selects the matrices to transpose, or `{where: "h w in out -> out in h w"}`, from the
             tree's axes to the tensor's.
-        key: for an adapter's factors that are only shapes, which start as `lora` starts them. By default key 0.
+        key: for the random keys and the factors of adapters that are only shapes in `tree`. By default key 0.
 
     >>> tree = {"layers": {"kernel": hp.Param(jnp.zeros((2, 1, 2)), frozen=True)}}
     >>> source = {f"layers.{i}.weight": jnp.full((2, 1), i + 1.0) for i in range(2)}

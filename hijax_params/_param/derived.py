@@ -43,6 +43,7 @@ class Derived(crossing.Readable):
       cheaply than the value does, or None. They get the parts themselves.
     - `parts_for(value)` gives arrays, by name, for the parts that take a loaded value. An adapter's is its base.
     - `stacked` is the number of leading axes that are layers, for `hp.specialize` and for `index=`.
+    - `astype(dtype)` gives the function for a value of that dtype, where `dtype=` must leave the parts as they are.
     - `frozen_because` is the message for an attempt to release a part, and `label` is what `summary` shows.
 
     >>> def weight_norm(length, direction):

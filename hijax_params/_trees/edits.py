@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .._jax.types import Shape, T
-from .._param import Derived, Options, Param, check_option_names, in_dtype
+from .._param import Derived, Options, Param, check_option_names, in_dtype, with_parts
 from .._rules.formula import Formula
 from .._rules.rules import as_flag
 from . import paths as _paths
@@ -81,7 +81,7 @@ def _set_held(tree: T, where: Where, held: bool, index: object, dtype: DTypeLike
             param = param.replace(frozen=held)
         else:
             param = _with_entries(param, _picked(index, param.shape), held)
-        return param if dtype is None or site.must_stay_frozen else _cast(param, dtype)
+        return param if dtype is None or _casts_itself(site.owner) else _cast(param, dtype)
 
     sites = Sites(tree)
     chosen = sites.select(where)
@@ -89,7 +89,19 @@ def _set_held(tree: T, where: Where, held: bool, index: object, dtype: DTypeLike
         with _paths.at(site.path):
             _refuse_inside_layers([site], _picked(index, site.leaf.shape).shape, "index=")
     result = sites.map(changed, chosen)
-    return result if dtype is None else with_tie_types(result)
+    if dtype is None:
+        return result
+    if owners := {site.owner for site in chosen if _casts_itself(site.owner)}:
+        after = Sites(result)
+        result = after.map(
+            lambda site: with_parts(site.leaf.fn.astype(dtype), site.leaf.parts),
+            [new for new, old in zip(after.derived, sites.derived, strict=True) if old in owners],
+        )
+    return with_tie_types(result)
+
+
+def _casts_itself(derived: Site | None) -> bool:
+    return derived is not None and hasattr(derived.leaf.fn, "astype")
 
 
 def _refuse_inside_layers(derived: list[Site], pattern: Shape, what: str) -> None:

@@ -213,7 +213,7 @@ def summary(tree: object) -> Summary:
     --------------------------------------------------------------------
     total                              9          3     6       0     36
     """
-    sites, rows = Sites(tree), []
+    sites, rows = Sites(tree), list[Row]()
     below = collections.defaultdict[Site, list[Site]](list)
     for site in (*sites.distinct(), *sites.derived):
         for owner in site.owners[-1:]:
@@ -221,8 +221,11 @@ def summary(tree: object) -> Summary:
     for site in sites.distinct(sites.top):
         with _paths.at(site.path):
             if isinstance(site.leaf, Derived):
-                parts = [each for each in below[site] if each.is_parameter]
-                rows.append(_derived_row(site, parts, [each for each in below[site] if not each.is_parameter]))
+                parts, inner = ([x for x in below[site] if x.is_parameter is flag] for flag in (True, False))
+                if any(part is None for each in (site, *inner) for part in each.leaf.parts.values()):
+                    rows += map(_row, parts)  # one half of `partition` has no whole weight
+                else:
+                    rows.append(_derived_row(site, parts, inner))
             elif site.is_parameter:
                 rows.append(_row(site))
             elif _is_buffer(x := site.leaf):

@@ -111,9 +111,7 @@ def lora(
             (math.prod(base.shape[i] for i in x) for x in (inputs, outputs)),
         )
         dtype = base.dtype if base.itemsize >= 4 else jnp.dtype(jnp.float32)
-        # By path, so that adapting more weights leaves the factors of these as they were. The range is PEFT's.
-        its_key = jax.random.fold_in(key, zlib.crc32(site.path.encode(errors="replace")))
-        limit = max(fan_in, 1) ** -0.5
+        its_key, limit = key_for(key, site.path), max(fan_in, 1) ** -0.5  # the range is PEFT's
         a = jax.random.uniform(its_key, (*layers, fan_in, rank), jnp.finfo(dtype).dtype, -limit, limit).astype(dtype)
         b = jnp.zeros((*layers, rank, fan_out), dtype)
 
@@ -128,6 +126,11 @@ def lora(
 
     sites = Sites(tree)
     return frameworks.linked(sites.map(adapted, selection.weights(sites, where)))
+
+
+def key_for(key: jax.Array, path: str) -> jax.Array:
+    """By path, so that adapting more weights leaves the factors of the others as they were."""
+    return jax.random.fold_in(key, zlib.crc32(path.encode(errors="replace")))
 
 
 def _params_in(weight: Param | Derived) -> list[Param]:

@@ -40,6 +40,9 @@ class Quantized(Formula, name="quantized"):
     def label(self) -> str:
         return self.code_dtype
 
+    def astype(self, dtype: DTypeLike) -> Quantized:
+        return dataclasses.replace(self, dtype=jnp.dtype(dtype).name)
+
     def __call__(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
         blocks = list(codes.shape)
         blocks[self.axis] = -(-blocks[self.axis] // self.block)
@@ -57,9 +60,10 @@ class Quantized(Formula, name="quantized"):
             wide = jnp.expand_dims(scales.astype(jnp.float32), self.axis)
             blocks = codes.reshape(*wide.shape[: self.axis], self.block, *codes.shape[self.axis :][1:])
             value = (blocks.astype(jnp.float32) * wide).reshape(codes.shape)
-        if self.dtype == "float16":  # a scale is rounded up, which can take the largest weights out of range
+        dtype = self.dtype if codes.dtype == self.code_dtype else codes.dtype  # a map has cast the whole tree
+        if dtype == "float16":  # a scale is rounded up, which can take the largest weights out of range
             value = jnp.clip(value, -65504, 65504)
-        return value.astype(self.dtype)
+        return value.astype(dtype)
 
     def _spread(self, scales: jax.Array, size: int) -> jax.Array:
         return jax.lax.slice_in_dim(

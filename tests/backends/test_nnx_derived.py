@@ -352,3 +352,18 @@ def test_training_resumes_from_a_checkpoint_over_the_stock_model(tmp_path):
 def test_pretrained_weights_load_into_the_base():
     for load in (hp.load_weights, hpx.load_weights):
         equal(load(adapted(), nnx.state(linear(np.eye(2)))).kernel[...], [[2, 1], [1, 2]])
+
+
+def test_an_abstract_model_with_dropout_runs_once_its_weights_are_loaded():
+    def build():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Linear(1, 64, use_bias=False, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    def output(seed):
+        weights = {"layers/0/kernel": jnp.ones((1, 64))}
+        model = hp.load_weights(nnx.eval_shape(build), weights, key=jax.random.key(seed))
+        assert model.layers[1].rngs.count[...] == 0
+        return model(jnp.ones(1)).tolist()
+
+    assert set(output(0)) == {0, 2}
+    assert output(0) == output(0) != output(1)

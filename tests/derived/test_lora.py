@@ -226,3 +226,23 @@ def test_a_map_that_takes_codes_from_their_scales_raises():
     transposed = jax.tree.map(jnp.transpose, hp.quantize({"w": normal(64, 64)}, "w"))
     with pytest.raises(ValueError, match=r"need scales of shape \(64, 2\).*before hp.quantize"):
         hp.unwrap(transposed)
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [lambda x: hp.freeze(x, dtype=jnp.bfloat16), lambda x: jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), x)],
+    ids=["freeze", "map"],
+)
+def test_a_cast_of_the_tree_reaches_the_value_of_a_quantized_weight(cast):
+    tree = hp.quantize({"w": normal(4, 32), "v": normal(4, 32)}, "*")
+    half = cast(hp.lora(tree, "w", rank=1, key=KEY))
+    for values in (hp.unwrap(half), hp.specialize(lambda values: values)(half)):
+        for name in "wv":
+            assert values[name].dtype == half[name].dtype == jnp.bfloat16
+            equal(values[name], tree[name].value.astype(jnp.bfloat16))
+
+
+def test_each_half_of_a_partition_has_a_summary():
+    trainable, frozen = hp.partition(hp.lora({"w": normal(4, 3)}, "w", rank=2, key=KEY))
+    assert [(row.path, row.trainable) for row in hp.summary(trainable).rows] == [("w/a", 8), ("w/b", 6)]
+    assert hp.summary(frozen).held == 12

@@ -38,6 +38,7 @@ from jax.flatten_util import ravel_pytree
 from .tracing import JAX_VERSION
 
 _OURS = ("hijax_params._jax", "hijax_params._storage", "hijax_params._param")
+_INSIDE = ("jax._src.", *_OURS)
 _TREE_UTILITIES = ("jax._src.tree_util", "jax._src.tree", "jax._src.flattree")
 _DERIVATIVES = ("value_and_grad_f", "jacfun")
 _CUSTOM = (jax.custom_jvp, jax.custom_vjp, hijax.custom_vjp3, getattr(hijax, "custom_jvp3", jax.custom_jvp))
@@ -127,6 +128,15 @@ def flattener() -> Caller:
             "hijax_params, or install an earlier jax. Flags and static masks work as they are."
         )
     return _flattener()
+
+
+def is_dispatch() -> bool:
+    """Whether JAX's C++ called the function that asks straight from outside code, as each call of a jitted step does.
+
+    It is cheaper than `flattener`, which would find neither a utility nor a chain.
+    """
+    caller = sys._getframe(1).f_back
+    return caller is not None and not (_module(caller).startswith(_INSIDE) or _first_surprise())
 
 
 def is_apply_updates() -> bool:

@@ -174,7 +174,7 @@ class Derived(crossing.Readable):
     def _flatten(self) -> tuple[Iterable[object], _Aux]:
         if hasattr(self, "_resolve") and (caller := callers.flattener()).only_computes:
             return self._as_read()._flatten() if caller.reader() else ([self.value], (self.fn, ("value",)))
-        if self._reading() is not None and crossing.is_read(self, callers.flattener()):
+        if not callers.is_dispatch() and self._reading() is not None and crossing.is_read(self, callers.flattener()):
             return self._as_read()._flatten()
         return self.parts.values(), (self.fn, tuple(self.parts))
 

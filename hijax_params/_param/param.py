@@ -336,7 +336,11 @@ class Param(crossing.Readable):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
-            return self._flatten() if name == "_flat" else object.__getattribute__(self, name)
+            if name != "_flat":
+                return object.__getattribute__(self, name)
+            rules = self._stored[1]
+            is_stored = not rules.is_plain and callers.is_dispatch() and storage_for(rules).dispatches_as_stored
+            return self._stored if is_stored else self._flatten()
 
     def _reading(self) -> Rules | None:
         return self._rules if (self.hook or self.constraint) and not self._is_in_place else None
@@ -372,10 +376,12 @@ def from_leaves(rules: Rules | StandIn, leaves: Leaves) -> Param:
     if rules.is_plain and type(leaves[0]) is _CONCRETE_ARRAY:
         param._flat = param._stored = leaves, rules  # type: ignore[assignment]
         return param
-    if isinstance(rules, StandIn):
+    if not isinstance(rules, Rules):
         leaves, rules = rules.restore(leaves), rules.rules
     storage, leaves = storage_for(rules), tuple(leaves)
-    if all(map(tracing.is_live, leaves)):
+    if type(leaves[0]) is type(leaves[-1]) is _CONCRETE_ARRAY:
+        leaves = storage.guard(leaves, rules)
+    elif all(map(tracing.is_live, leaves)):
         if tracing.is_gradient_input(leaves[0]):
             storage.trainable(leaves, rules)  # a mask that vmap or scan has sliced away must not pass for no mask
             if rules.frozen:  # JAX then knows that nothing computed from it alone has a derivative

@@ -45,6 +45,7 @@ class StandIn(abc.ABC):
 class Storage(abc.ABC):
     keys: tuple[str, ...] = ("value",)  # the names of the leaves in key paths
     packs_trainable = False  # whether the trainable entries are a leaf of their own, which needs a static mask
+    dispatches_as_stored = True  # whether a call of a jitted function may take the leaves without asking `flatten`
 
     @abc.abstractmethod
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 
 from .._jax import callers
 from .._jax.sharding import sharded_like
-from .._jax.tracing import Tracer
+from .._jax.tracing import CONCRETE_ARRAY, Tracer
 from .._jax.types import Booleans
 from .._rules.hold import hold, is_guarded
 from .._rules.masks import MaskLike, as_booleans, broadcasts
 from .._rules.rules import NOTHING, Rules
 from . import marks
 from .base import Leaves, StandIn, Storage
+
+_MARKS = jnp.dtype(marks.DTYPE)
 
 
 class DynamicMaskStorage(Storage):
@@ -31,7 +33,10 @@ class DynamicMaskStorage(Storage):
         return (raw, sharded_like(jnp.where(trainable, jnp.zeros_like(raw, marks.DTYPE), marks.HELD), raw)), rules
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
-        raw, held = leaves[0], marks.without_codes(leaves[1])
+        raw, held = leaves
+        if {type(raw), type(held)} == {CONCRETE_ARRAY} and held.dtype == _MARKS:
+            return leaves  # as at each return of a jitted step
+        held = marks.without_codes(held)
         if not jax.tree_util.all_leaves((raw, held)):
             return raw, _typed_like(held, raw)
         if rules.frozen:

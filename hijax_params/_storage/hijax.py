@@ -16,6 +16,8 @@ from .hitype import box, type_of, unbox
 
 
 class HijaxStorage(Storage):
+    dispatches_as_stored = False
+
     """The Param keeps the ordinary array, and gives it the hijax type for those who take the leaf out.
 
     So reading a Param puts no hijax value into a closure, where JAX's solvers could not differentiate it.

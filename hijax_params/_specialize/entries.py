@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._jax.sharding import explicit_spec
 from .._jax.types import Shape
+from .._rules.hold import select
 from .moves import Move, Selection, Slice, devices, fitted
 
 
@@ -47,10 +48,33 @@ class Layers(Selection, Entry):
         return Operand(jnp.arange(self.start, self.stop), ())
 
     def on(self, x: jax.Array) -> Any:
-        return Operand(Slice(0, self.start, self.stop).on(x), x.shape[1:])
+        is_part = self.stop - self.start < len(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+        run = _run_of(self.start, self.stop, x) if is_part else Slice(0, self.start, self.stop).on(x)
+        return Operand(run, x.shape[1:])
 
     def on_mask(self, mask: np.ndarray) -> np.ndarray:
         return mask[self.start : self.stop].any(0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run_of(start: int, stop: int, stack: jax.Array) -> jax.Array:
+    return jax.lax.slice_in_dim(stack, start, stop)
+
+
+@_run_of.defjvp
+def _run_of_jvp(
+    start: int, stop: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The same slice as a sum. Its transpose repeats and selects, which XLA fuses into the optimizer's update.
+
+    That of a slice pads, and XLA would build that gradient of the whole stack.
+    """
+    (tangent,), size = tangents, stop - start
+    layers = np.arange(len(tangent)).reshape(-1, *[1] * (tangent.ndim - 1))
+    widths = [(-start % size, (stop - len(tangent)) % size), *[(0, 0)] * (tangent.ndim - 1)]
+    aligned = jnp.pad(select((start <= layers) & (layers < stop), tangent), widths)
+    runs = aligned.reshape(len(aligned) // size, size, *tangent.shape[1:])
+    return _run_of(start, stop, *primals), jax.lax.reduce_sum(runs, [0])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import equal
+from helpers import equal, step
 from specialize_helpers import (
     KEY,
     Scaled,
@@ -97,6 +98,17 @@ def test_a_quantized_stack_is_not_widened_before_the_loop():
     stack = jax.eval_shape(lambda: hp.lora(hp.quantize(jnp.ones((24, 64, 64)), None), None, rank=1, key=KEY, stacked=1))
     program = compiled_gradient(hp.specialize(scanned), hp.freeze(stack, index=np.s_[:20]), normal(2, 64))
     assert program.memory_analysis().temp_size_in_bytes < stack.parts["base"].parts["codes"].nbytes
+
+
+@pytest.mark.parametrize("held", [np.s_[:21], np.s_[2:], np.r_[:5, 8:24]], ids=["first", "last", "around"])
+def test_a_step_builds_no_gradient_of_the_whole_stack(held):
+    stack, tx = hp.freeze(normal(24, 64, 64) / 8, index=held), hp.optimizer(optax.adamw(0.1))
+
+    def train(stack, state, x):
+        return step(tx, stack, state, jax.grad(hp.specialize(scanned))(stack, x))
+
+    program = jax.jit(train, donate_argnums=(0, 1)).lower(stack, tx.init(stack), normal(2, 64)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < stack.nbytes / 2
 
 
 def test_a_frozen_stack_is_not_copied_for_an_operation_without_a_rule():

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from .._jax.types import Shaped
-from .._param import Param, refs_of, rules_of
+from .._param import Param, refs_of, view_of
 from .._trees import walk
 from .._trees.frameworks import box_for
 from . import manifest
@@ -49,8 +49,8 @@ def places(boxed: object, keys: walk.Keys = ()) -> Iterator[tuple[walk.Keys, obj
 
 def identity(node: object, content: object) -> Hashable | None:
     """Equal for the places of one mutable object. None for a value, which has no identity to keep."""
-    if isinstance(content, Param) and refs_of(content):
-        return (*map(id, refs_of(content)), rules_of(content))
+    if view := view_of(content):
+        return view
     if box_for(node):
         return id(node)
     return id(content) if isinstance(content, Param) or refs_of(content) else None

@@ -54,7 +54,7 @@ def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     [[0.25]]
     """
     sites = Sites(tree)
-    params = [site for site in sites.parameters if isinstance(site.leaf, Param)]
+    params = [site for site in sites.unambiguous() if isinstance(site.leaf, Param)]
 
     def raveled(stand_in: Callable[[Constraint], Constraint]) -> tuple[jax.Array, Unravel[T]]:
         def changed(site: Site) -> Param:

@@ -51,7 +51,7 @@ class Trainer:
         self._sites = Sites(params)
         self._left_out = list(filter(_is_left_out, self._sites.parameters))
         chosen = [site for site in self._sites.parameters if not _is_left_out(site)]
-        self._own = self._sites.distinct(chosen)
+        self._own = self._sites.unambiguous(chosen)
         _check(chosen)
         if isinstance(params, optax.LookaheadParams) and _share_refs(*map(Sites, params)):
             raise ValueError(
@@ -185,16 +185,9 @@ def _share_refs(a: Sites, b: Sites) -> bool:
 def _check(sites: list[Site]) -> None:
     if not sites:
         raise ValueError("Trainer got no parameters. Pass a Param or a pytree of them, such as a list or a dict.")
-    first: dict[int, Site] = {}
     for site in sites:
         if not (isinstance(site.leaf, Param) and refs_of(site.leaf)):
             raise TypeError(
                 f"Trainer updates in place, but the parameter at {site.path!r} is not backed by a Ref. "
                 'Use params = hp.wrap(params, storage="ref"), and read those in the loss.'
-            )
-        other = first.setdefault(site.identity, site)
-        if any(a is not b for a, b in zip(refs_of(other.leaf), refs_of(site.leaf), strict=True)):
-            raise ValueError(
-                f"the Params at {other.path!r} and {site.path!r} share one value, but each has its own flag and "
-                "mask. Put the same Param in both places, or use p.copy() if they are meant to be two."
             )

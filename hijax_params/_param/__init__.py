@@ -17,6 +17,7 @@ from .operations import (
     refs_of,
     rules_of,
     trained,
+    view_of,
     with_trained,
 )
 from .options import OPTIONS, Options, StorageName, Value, as_array, check_option_names, in_dtype, raw_for
@@ -50,6 +51,7 @@ __all__ = [
     "resolved",
     "rules_of",
     "trained",
+    "view_of",
     "with_parts",
     "with_trained",
 ]

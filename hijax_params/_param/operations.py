@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Unpack
 
 import jax
@@ -38,6 +38,11 @@ def refs_of(leaf: object) -> Leaves:
     if isinstance(leaf, Param):
         return leaf._storage.refs(leaf._leaves)
     return (leaf,) if is_ref(leaf) else ()
+
+
+def view_of(leaf: object) -> Hashable | None:
+    """Equal for ref Params that are one: with the same numbers, flag, mask and rules. None for anything else."""
+    return (*map(id, refs), leaf._rules) if isinstance(leaf, Param) and (refs := refs_of(leaf)) else None
 
 
 def by_value(param: Param) -> Param:

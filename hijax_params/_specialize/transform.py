@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, TypeVar, cast
 
 import jax
@@ -70,7 +70,11 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
 
 
 def _ruled(sites: Sites[object]) -> list[Site]:
-    return sites.distinct(site for site in sites.weights if isinstance(site.leaf, Param | Derived))
+    first: dict[Hashable, Site] = {}
+    for site in sites.weights:
+        if isinstance(site.leaf, Param | Derived):
+            first.setdefault(site.view, site)
+    return list(first.values())
 
 
 def _plain(site: Site) -> object | None:

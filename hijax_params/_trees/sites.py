@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Generic
 
 import jax
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.types import T
-from .._param import Derived, Param, Tie, refs_of
+from .._param import Derived, Param, Tie, refs_of, view_of
 from .._storage import hitype
 from . import frameworks, selection, walk
 from . import paths as _paths
@@ -109,6 +109,11 @@ class Site:
             return id(refs[0])
         return id(self.node) if box_for(self.node) or isinstance(self.node, Param | Derived) else id(self)
 
+    @property
+    def view(self) -> Hashable:
+        """As `identity`, but it tells apart the ref Params that share their numbers and have rules of their own."""
+        return view_of(self.leaf) or self.identity
+
     def close(self, leaf: object) -> object:
         box = box_for(self.node)
         return leaf if box is None else box.close(self.node, leaf)
@@ -188,6 +193,17 @@ class Sites(Generic[T]):
             first.setdefault(site.identity, site)
         return list(first.values())
 
+    def unambiguous(self, sites: Iterable[Site] | None = None) -> list[Site]:
+        """As `distinct`, for code that lets one site speak for the rules of all that share its numbers."""
+        first: dict[int, Site] = {}
+        for site in self.parameters if sites is None else sites:
+            if (other := first.setdefault(site.identity, site)).view != site.view:
+                raise ValueError(
+                    f"the Params at {other.path!r} and {site.path!r} share one value, but each has its own flag and "
+                    "mask. Put the same Param in both places, or use p.copy() if they are meant to be two."
+                )
+        return list(first.values())
+
     def select(self, where: Where) -> list[Site]:
         """The parameters that `where` selects, by their own path or that of a Derived that they are part of."""
         return selection.parameters(self, where)
@@ -199,14 +215,15 @@ class Sites(Generic[T]):
         so that assigning to one in the new tree leaves the old tree alone.
         """
         new = {}
-        for site in self.distinct(sites):
-            with _paths.at(site.path):
-                new[site.identity] = site.close(function(site))
-        whole = {site.identity: new[site.identity] for site in self.derived if site.identity in new}
+        for site in sites:
+            if site.view not in new:
+                with _paths.at(site.path):
+                    new[site.view] = site.close(function(site))
+        whole = {site.identity: new[site.view] for site in self.derived if site.view in new}
         for site in self.all:
-            if site.identity not in new:
-                new[site.identity] = site.copy(as_view=as_view)
-        return self._build((new[site.identity] for site in self.all), whole)
+            if site.view not in new:
+                new[site.view] = site.copy(as_view=as_view)
+        return self._build((new[site.view] for site in self.all), whole)
 
 
 def by_path(arrays: object, sites: Sites, name: str, *, parameters_only: bool = True) -> dict[str, Any]:

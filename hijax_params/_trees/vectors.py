@@ -32,7 +32,7 @@ class Unravel(Generic[T]):
             )
         self._params: dict[Site, Param] = {}
         self._positions: dict[Site, np.ndarray] = {}
-        for site in self._sites.distinct():
+        for site in self._sites.unambiguous():
             with _paths.at(site.path):
                 param = by_value(site.param)
                 self._params[site], self._positions[site] = param, _trainable_positions(param)

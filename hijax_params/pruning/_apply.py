@@ -39,7 +39,7 @@ def changed(sites: Sites[T], chosen: Iterable[Site], change: Callable[[Site], tu
         return edits.put(param, raw, mask=mask, dynamic_mask=dynamic)
 
     with Edits() as edits:
-        return sites.map(new, chosen)
+        return sites.map(new, sites.unambiguous(chosen))
 
 
 def _both(first: Booleans, second: Booleans, param: Param) -> Booleans:

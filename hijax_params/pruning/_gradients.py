@@ -27,7 +27,7 @@ def of_values(
     loss: Callable[[T], ArrayLike], sites: Sites[T], *, dense: bool = False
 ) -> tuple[Callable[..., Any], Values]:
     """`loss` as a function of the values that are not frozen, and those values. `dense` releases pruned entries."""
-    distinct, entries = sites.distinct(), []
+    distinct, entries = sites.unambiguous(), []
     for site in distinct:
         with _paths.at(site.path):
             entries.append(Entries.of(site.param))

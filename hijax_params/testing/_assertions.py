@@ -41,7 +41,7 @@ def assert_held_derivatives_zero(
     if order < 1:
         raise ValueError(f"order must be at least 1, but it is {order}.")
     sites = Sites(params)
-    own = sites.distinct()
+    own = sites.unambiguous()
     held = _held_entries(own)
     arrays = [site.param.value if unwrapped else site.param.raw for site in own]
     rng = np.random.default_rng(seed)
@@ -77,7 +77,7 @@ def assert_trainable_have_gradients(
     AssertionError: the loss gives no gradient to 'forgotten', which is trainable. ...
     """
     sites, rng = Sites(params), np.random.default_rng(seed)
-    own = sites.distinct()
+    own = sites.unambiguous()
     free = {site: ~held for site, held in zip(own, _held_entries(own), strict=True) if not held.all()}
     gradient = jax.jit(jax.grad(lambda arrays: loss(_filled(sites, dict(zip(free, arrays, strict=True))), *args)))
     here = [site.param.raw for site in free]

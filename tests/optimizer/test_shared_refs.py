@@ -93,3 +93,44 @@ def test_a_view_that_is_frozen_inside_the_loss_follows_the_value(run):
     train = run(lambda: trainer.step(lambda: w * hp.freeze(w)))
     train(), train()
     close(w.value, 2 * 0.75**2)
+
+
+def two_views():
+    w = make(2.0, "ref")
+    return {"a": w, "b": hp.freeze(w)}
+
+
+@pytest.mark.parametrize("reading", [lambda f: f, lambda f: lambda tree: f(hp.unwrap(tree)), hp.specialize])
+def test_each_view_in_one_tree_is_read_with_its_own_flag(reading):
+    w = make(2.0, "ref")
+    loss = reading(lambda tree: tree["a"] + 10 * tree["b"])
+    hp.Trainer(optax.sgd(1.0), w).step(lambda: loss({"a": w, "b": hp.freeze(w)}))
+    close(w.value, 1)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda tree: hp.wrap(tree, storage="array"), lambda tree: hp.map(lambda w: w, tree), copy.deepcopy]
+)
+def test_each_view_in_one_tree_keeps_its_flag(change):
+    tree = change(two_views())
+    assert (tree["a"].frozen, tree["b"].frozen) == (False, True)
+
+
+def test_a_change_to_one_view_leaves_the_other():
+    tree = hp.wrap(two_views(), "b", hook=hp.hooks.scale(-1))
+    assert tree["a"].hook is None and tree["b"].hook is not None
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        hp.ravel,
+        lambda tree: hp.covariance(lambda p: p["a"] ** 2, tree),
+        lambda tree: hp.pruning.dense_gradient(lambda p: p["a"] * p["b"], tree),
+        lambda tree: hp.pruning.rewind(tree, {"a": 1.0, "b": 1.0}),
+        lambda tree: hp.Trainer(optax.sgd(1.0), tree),
+    ],
+)
+def test_what_needs_one_rule_for_each_number_refuses_two_views(use):
+    with pytest.raises(ValueError, match="'a' and 'b' share one value"):
+        use(two_views())

@@ -1,7 +1,7 @@
 """A linear map whose matrix is made from constants at each use, so that the backward pass keeps only those.
 
 `jax.checkpoint` does not suffice: XLA makes all the matrices of the forward pass at its start. Here each waits for
-its operand behind a barrier, and the operand itself is not kept.
+its operand, and the operand itself is not kept.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .sharding import vary_like
+from .waiting import together
 
 Function = Callable[..., jax.Array]
 
@@ -32,8 +33,7 @@ def linear_map(function: Function, x: jax.Array, *constants: jax.Array) -> jax.A
 
 @functools.partial(jax.jit, static_argnames="function")
 def _run(*operands: jax.Array, function: Function) -> jax.Array:
-    x, *constants = jax.lax.optimization_barrier(operands)
-    return function(x, *map(jax.lax.stop_gradient, constants))
+    return function(*together(*operands))
 
 
 def _result_type(*types: ShapedArray, function: Function) -> ShapedArray:

@@ -94,6 +94,18 @@ def test_fine_tuning_the_upper_layers_keeps_no_weight(around, base):
     assert_cheap(loss, params, ids, tolerance=2e-2)
 
 
+@pytest.mark.parametrize("base", [lambda w: hp.quantize(w, None), lambda w: hp.freeze(w, dtype=jnp.bfloat16)])
+def test_unrolled_layers_are_widened_one_at_a_time(base):
+    def unrolled(layers, x):
+        for w in layers:
+            x = jnp.tanh(x @ w.astype(x.dtype))
+        return x.sum()
+
+    layers = jax.eval_shape(lambda: hp.lora(base([jnp.ones((128, 128)) for _ in range(8)]), None, rank=1, key=KEY))
+    program = compiled_gradient(hp.specialize(unrolled), layers, normal(2, 128))
+    assert program.memory_analysis().temp_size_in_bytes < 2 * normal(128, 128).nbytes
+
+
 def test_a_quantized_stack_is_not_widened_before_the_loop():
     stack = jax.eval_shape(lambda: hp.lora(hp.quantize(jnp.ones((24, 64, 64)), None), None, rank=1, key=KEY, stacked=1))
     program = compiled_gradient(hp.specialize(scanned), hp.freeze(stack, index=np.s_[:20]), normal(2, 64))

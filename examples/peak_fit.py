@@ -57,7 +57,8 @@ def objective(vector, params, y):
 def fit(params, y):
     """Return the best parameters and their negative log-likelihood."""
     start, unravel = hp.ravel(params)
-    result = scipy.optimize.minimize(objective, start, args=(params, y), jac=True, bounds=unravel.bounds, tol=1e-12)
+    options = {"ftol": 1e-12, "gtol": 1e-5}  # a smaller gradient is lost in rounding, and the line search then fails
+    result = scipy.optimize.minimize(objective, start, (params, y), jac=True, bounds=unravel.bounds, options=options)
     if not result.success:
         raise RuntimeError(f"the fit failed: {result.message}")
     return unravel(result.x), result.fun

@@ -38,7 +38,9 @@ class Linen(nn.Module):
         return jnp.sum(jnp.sin(embed.attend(h)))
 
 
-def test_linen():
+def test_linen(x64):
+    """In float64, as three batch norms over six tokens magnify rounding ten thousand times."""
+
     def apply(params, statistics):
         return Linen().apply({"params": params, "batch_stats": statistics}, IDS, mutable="batch_stats")
 
@@ -48,8 +50,9 @@ def test_linen():
     args = hp.wrap(hp.freeze(params, "layers/*/[ab]", index=0), "embed", **NEW_ROWS), variables["batch_stats"]
     text = explanation(apply, *args)
     assert (text.count("scan (1 of 3 layers held)"), text.count("cheap in"), text.count("DENSE")) == (2, 6, 0)
+    args = jax.tree.map(lambda x: x.astype(float), args)
     results = [jax.jit(jax.grad(wrap(apply), has_aux=True))(*args) for wrap in (hp.specialize, unwrapping)]
-    assert_trees_close(*results, 1e-3)
+    assert_trees_close(*results, 1e-9)
 
 
 def test_haiku():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_type_hints
 
 import jax.numpy as jnp
 
@@ -51,4 +51,18 @@ def decode(spec: dict[str, Any], like: Function | None = None) -> Function:
         name: decode(x, getattr(like, name, None)) if isinstance(x, dict) else tuple(x) if isinstance(x, list) else x
         for name, x in spec["fields"].items()
     }
-    return _BY_NAME[spec["name"]](**fields)  # type: ignore[return-value]
+    kind = _BY_NAME[spec["name"]]
+    declared = get_type_hints(kind)
+    for name in sorted(fields.keys() | {field.name for field in dataclasses.fields(kind)}):
+        if name not in fields or declared.get(name) not in _types_of(fields[name]):
+            raise ValueError(f"its {kind.name} has no valid {name!r}, so it is damaged. Use another copy")
+    return kind(**fields)  # type: ignore[return-value]
+
+
+def _types_of(value: object) -> list[object]:
+    """The annotations of a field that may hold `value`."""
+    if value is None or callable(value):
+        return [Function | None]
+    if isinstance(value, tuple):
+        return [tuple[int, ...]] if all(type(x) is int for x in value) else []
+    return [int, float] if type(value) is int else [type(value)]

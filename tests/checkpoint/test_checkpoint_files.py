@@ -383,6 +383,14 @@ def rich(scratch):
     return [(hp.save(scratch, tree, base=base) or scratch.read_bytes(), like, base) for tree, like, base in cases]
 
 
+@pytest.mark.parametrize(("field", "value"), [("path", None), ("to", 1), ("fn", "f"), ("shape", ["2"]), ("size", 1)])
+def test_a_formula_with_a_field_of_another_type_is_refused(scratch, field, value):
+    hp.save(scratch, hp.tie({"t": VALUE, "w": VALUE}, "t", to="w"))
+    edit_manifest(scratch, lambda manifest: manifest["tree"]["children"][0][1]["fn"]["fields"].update({field: value}))
+    with pytest.raises(ValueError, match=f"(?s)model.safetensors.*'t'.*tie has no valid '{field}'"):
+        hp.load(scratch)
+
+
 @MANY
 @given(st.data())
 def test_a_changed_manifest_is_refused_by_name_or_still_makes_a_tree(scratch, rich, data):

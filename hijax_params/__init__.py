@@ -1,7 +1,7 @@
 """Parameters that carry their own training rules, which any `jax.grad` obeys."""
 
 from . import _pickles, constraints, derived, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
-from ._checkpoint import from_state, load, load_adapter, load_weights, save, save_adapter, save_weights, to_state
+from ._files import from_state, load, load_adapter, load_weights, save, save_adapter, save_weights, to_state
 from ._implicit import custom_gradient, fixed_point
 from ._implicit.uncertainty import covariance
 from ._optimizer import OptimizerState, labels, optimizer

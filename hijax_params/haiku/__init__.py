@@ -7,7 +7,7 @@ from .._extras import require
 
 require("haiku", "haiku")
 
-from .._checkpoint.backends import load_weights
+from .._files.external.backends import load_weights
 from .._trees.weights import with_rules
 from ._access import get_params, set_params
 from ._custom_gradient import custom_gradient

@@ -4,7 +4,7 @@ from .._extras import require
 
 require("flax.linen", "flax")
 
-from .._checkpoint.backends import load_weights
+from .._files.external.backends import load_weights
 from . import _derived, _partitioned, _serialization, _ties  # noqa: F401  (they register with Flax, or wrap it)
 from ._box import with_rules
 from ._implicit import custom_gradient, fixed_point

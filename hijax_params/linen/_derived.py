@@ -11,7 +11,7 @@ import yaml
 from flax import serialization
 from flax.core import Scope, meta
 
-from .._checkpoint.backends import load_weights
+from .._files.external.backends import load_weights
 from .._param import Derived, with_parts
 
 

@@ -3,8 +3,8 @@
 The tree functions, such as `hp.freeze`, accept NNX modules and States without an import of this module.
 """
 
-from .._checkpoint.backends import load_weights
 from .._extras import require
+from .._files.external.backends import load_weights
 
 require("flax.nnx", "flax")
 

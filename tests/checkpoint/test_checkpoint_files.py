@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 
 import hijax_params as hp
 import hijax_params.linen as hpl
-from hijax_params._checkpoint import container
+from hijax_params._files import container
 
 VALUE = np.array([[1.5, 2.0], [0.25, 3.0]], np.float32)
 

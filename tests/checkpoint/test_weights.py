@@ -15,7 +15,7 @@ from flax import nnx
 from helpers import ALL_KINDS, F, T, close, equal, make
 
 import hijax_params as hp
-from hijax_params._checkpoint import container
+from hijax_params._files import container
 
 W = np.array([[1.5, 2.0, 0.5], [0.25, 3.0, 4.0]], np.float32)
 RNG = np.random.default_rng(0)

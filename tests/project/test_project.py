@@ -21,7 +21,7 @@ LAYERS = [
     {"_param"},
     {"_trees"},
     {"_implicit", "_optimizer", "derived", "pruning"},
-    {"_checkpoint", "_specialize"},
+    {"_files", "_specialize"},
     {"__init__", "_pickles", "haiku", "linen", "nnx", "testing"},
 ]
 LAYER_OF = {name: i for i, names in enumerate(LAYERS) for name in names}

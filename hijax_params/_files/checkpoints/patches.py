@@ -11,9 +11,9 @@ import math
 
 import numpy as np
 
-from .._jax.types import Shape
-from .container import damaged
-from .tensors import new_array
+from ..._jax.types import Shape
+from ..container import damaged
+from ..tensors import new_array
 
 _OVERHEAD = 64  # in bytes: a patch that saves less is not worth its two tensors
 

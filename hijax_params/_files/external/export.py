@@ -14,18 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._jax.types import Shape, T
-from .._param import Derived, Param, refs_of
-from .._trees import paths as _paths
-from .._trees.reading import Reader
-from .._trees.sites import Sites
-from . import atomic, container, manifest
-from . import nodes as kinds
-from .describe import numbers_of, require_numbers
-from .layout import Layout, Rename, Stacked, Transpose
-from .places import Place, is_layered, places
-from .sources import INDEX, MODEL, SHARD, PathLike, checked_path
-from .tensors import DTYPES, Array, Tensor, check_range, to_host
+from ..._jax.types import Shape, T
+from ..._param import Derived, Param, refs_of
+from ..._trees import paths as _paths
+from ..._trees.reading import Reader
+from ..._trees.sites import Sites
+from .. import atomic, container, manifest
+from .. import nodes as kinds
+from ..checkpoints.describe import numbers_of, require_numbers
+from ..layout import Layout, Rename, Stacked, Transpose
+from ..places import Place, is_layered, places
+from ..sources import INDEX, MODEL, SHARD, PathLike, checked_path
+from ..tensors import DTYPES, Array, Tensor, check_range, to_host
 
 _SUFFIX = ".safetensors"
 

@@ -7,13 +7,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import bases, container, deltas, manifest
-from .atomic import replace
+from .. import container, manifest
+from ..atomic import replace
+from ..sources import INDEX, PathLike, checked_path, loading, opened
+from ..tensors import Tensor
+from . import bases, deltas
 from .describe import describe
 from .foreign import restore_foreign
 from .restore import restore
-from .sources import INDEX, PathLike, checked_path, loading, opened
-from .tensors import Tensor
 
 
 def save(path: PathLike, tree: object, *, base: object = None) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .layout import Axes
+from ...layout import Axes
 
 
 class Factoring:

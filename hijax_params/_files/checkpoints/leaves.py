@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.types import Shape
-from .._param import Edits, Param, refs_of
-from . import nodes as kinds
-from .container import damaged
-from .manifest import Node
+from ..._jax.types import Shape
+from ..._param import Edits, Param, refs_of
+from .. import nodes as kinds
+from ..container import damaged
+from ..manifest import Node
+from ..problems import Mismatch
+from ..tensors import DTYPES, Array, Mover, Tensor, fits_jax, sharding_of, text, to_host
 from .params import ParamPlanner
-from .problems import Mismatch
-from .tensors import DTYPES, Array, Mover, Tensor, fits_jax, sharding_of, text, to_host
 
 Build = Callable[[], Any]
 

@@ -11,20 +11,21 @@ from typing import Any, Generic
 import jax
 import numpy as np
 
-from .._jax.types import Shape, T
-from .._param import Derived, Edits, Tie, with_parts
-from .._trees import frameworks
-from .._trees import paths as _paths
-from .._trees.sites import Site, Sites
-from ..derived import Lora, lora
-from . import container, peft
+from ...._jax.types import Shape, T
+from ...._param import Derived, Edits, Tie, with_parts
+from ...._trees import frameworks
+from ...._trees import paths as _paths
+from ...._trees.sites import Site, Sites
+from ....derived import Lora, lora
+from ... import container
+from ...filling import Filler
+from ...layout import Layout
+from ...loader import Loader
+from ...places import has_formula, is_abstract
+from ...problems import listing
+from ...tensors import Tensor, to_host
+from . import peft
 from .factors import Factoring
-from .filling import Filler
-from .layout import Layout
-from .loader import Loader
-from .places import has_formula, is_abstract
-from .problems import listing
-from .tensors import Tensor, to_host
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,17 +10,17 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from .._jax import tracing
-from .._param import Derived, Param
-from .._trees.frameworks import load_backends
-from .._trees.paths import join
-from .._trees.walk import Keys, unboxed
-from . import nodes as kinds
-from .layout import Layout
-from .loader import Loader
-from .manifest import Node
+from ..._jax import tracing
+from ..._param import Derived, Param
+from ..._trees.frameworks import load_backends
+from ..._trees.paths import join
+from ..._trees.walk import Keys, unboxed
+from .. import nodes as kinds
+from ..layout import Layout
+from ..loader import Loader
+from ..manifest import Node
+from ..tensors import Tensor, fits_jax
 from .restore import restore
-from .tensors import Tensor, fits_jax
 
 
 def restore_foreign(tensors: Mapping[str, Tensor], like: object) -> object:

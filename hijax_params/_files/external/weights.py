@@ -9,11 +9,11 @@ import warnings
 
 import jax
 
-from .._jax.types import T
-from .layout import Layout, Rename, Stacked, Transpose
-from .loader import Loader
-from .problems import some
-from .sources import is_path
+from ..._jax.types import T
+from ..layout import Layout, Rename, Stacked, Transpose
+from ..loader import Loader
+from ..problems import some
+from ..sources import is_path
 
 
 def load_weights(

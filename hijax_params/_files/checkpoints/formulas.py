@@ -10,15 +10,15 @@ from typing import Any
 
 import jax
 
-from .._param import Derived, Param, refs_of, with_parts
-from .._rules import formula
-from .._trees.sites import Sites
-from . import manifest
-from . import nodes as kinds
+from ..._param import Derived, Param, refs_of, with_parts
+from ..._rules import formula
+from ..._trees.sites import Sites
+from .. import manifest
+from .. import nodes as kinds
+from ..manifest import Node
+from ..problems import Mismatch
+from ..tensors import DTYPES, Tensor, sharding_of, text
 from .leaves import NO_LIKE
-from .manifest import Node
-from .problems import Mismatch
-from .tensors import DTYPES, Tensor, sharding_of, text
 
 
 def planned(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formula.Function, dict[str, object]]:

@@ -18,14 +18,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.types import Shape
-from .._trees import paths as _paths
-from . import manifest, patches, sources
-from . import nodes as kinds
+from ..._jax.types import Shape
+from ..._trees import paths as _paths
+from .. import manifest, sources
+from .. import nodes as kinds
+from ..manifest import Node
+from ..problems import some
+from ..tensors import DTYPES, Tensor, to_host
+from . import patches
 from .describe import describe
-from .manifest import Node
-from .problems import some
-from .tensors import DTYPES, Tensor, to_host
 
 _SAMPLES = 64
 

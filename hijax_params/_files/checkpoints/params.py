@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.types import Booleans, Shape
-from .._param import Edits, Param, from_leaves, refs_of, rules_of
-from .._param.options import as_array, checked_rules, raw_for
-from .._rules import builtin, encoding
-from .._rules.masks import StaticMask, as_booleans
-from .._rules.rules import Rules
-from .._storage import storage_for
-from ..constraints import Constraint
-from .container import damaged
-from .manifest import Node
-from .problems import Mismatch
-from .tensors import Mover, Tensor, sharding_of
+from ..._jax.types import Booleans, Shape
+from ..._param import Edits, Param, from_leaves, refs_of, rules_of
+from ..._param.options import as_array, checked_rules, raw_for
+from ..._rules import builtin, encoding
+from ..._rules.masks import StaticMask, as_booleans
+from ..._rules.rules import Rules
+from ..._storage import storage_for
+from ...constraints import Constraint
+from ..container import damaged
+from ..manifest import Node
+from ..problems import Mismatch
+from ..tensors import Mover, Tensor, sharding_of
 
 
 class ParamPlanner:

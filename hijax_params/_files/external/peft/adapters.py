@@ -12,22 +12,23 @@ from pathlib import Path
 
 import jax
 
-from .._jax.types import T
-from .._param import Derived, Tie
-from .._trees import paths as _paths
-from .._trees import selection
-from .._trees.sites import Site, Where
-from ..derived import Lora
-from . import atomic, container, peft, sources
+from ...._jax.types import T
+from ...._param import Derived, Tie
+from ...._trees import paths as _paths
+from ...._trees import selection
+from ...._trees.sites import Site, Where
+from ....derived import Lora
+from ... import atomic, container, sources
+from ...checkpoints.describe import require_numbers
+from ...layout import Layout, Rename, Stacked, Transpose
+from ...places import Links, Place, has_formula, places
+from ...problems import some
+from ...sources import PathLike
+from ...tensors import Tensor, to_host
+from ..export import exported, json_writer
+from . import peft
 from .adapting import Adapting
-from .describe import require_numbers
-from .export import exported, json_writer
 from .factors import Factoring
-from .layout import Layout, Rename, Stacked, Transpose
-from .places import Links, Place, has_formula, places
-from .problems import some
-from .sources import PathLike
-from .tensors import Tensor, to_host
 
 
 def save_adapter(

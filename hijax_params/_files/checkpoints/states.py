@@ -14,11 +14,11 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from . import manifest
+from .. import manifest
+from ..sources import Source, loading
+from ..tensors import DTYPES, Array, Tensor
 from .describe import describe
 from .restore import restore
-from .sources import Source, loading
-from .tensors import DTYPES, Array, Tensor
 
 _MANIFEST = f"{manifest.KEY}+manifest"  # escaping leaves no `+` in the name of a tensor
 

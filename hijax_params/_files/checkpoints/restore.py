@@ -15,20 +15,21 @@ from typing import Any
 import numpy as np
 import optax
 
-from .._optimizer import Layout, OptimizerState, Seat
-from .._param import Derived, refs_of, with_parts
-from .._rules import encoding
-from .._storage import storage_for
-from .._trees import paths as _paths
-from .._trees.frameworks import box_for, linked, load_backends
-from .._trees.paths import join
-from .._trees.walk import Keys, unboxed
-from . import formulas, manifest
-from . import nodes as kinds
+from ..._optimizer import Layout, OptimizerState, Seat
+from ..._param import Derived, refs_of, with_parts
+from ..._rules import encoding
+from ..._storage import storage_for
+from ..._trees import paths as _paths
+from ..._trees.frameworks import box_for, linked, load_backends
+from ..._trees.paths import join
+from ..._trees.walk import Keys, unboxed
+from .. import manifest
+from .. import nodes as kinds
+from ..manifest import Node
+from ..problems import Mismatch, listing
+from ..tensors import Tensor, to_host
+from . import formulas
 from .leaves import NO_LIKE, Build, LeafPlanner
-from .manifest import Node
-from .problems import Mismatch, listing
-from .tensors import Tensor, to_host
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
 _PLAIN = {"dict": dict, "list": list, "tuple": tuple}

@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .._jax import tracing
-from .._jax.types import Shape, Shaped, T
-from .._optimizer import OptimizerState, Seat
-from .._param import Derived, Param, like, map_leaves, refs_of, rules_of
-from .._rules import encoding, formula
-from .._rules.rules import Rules
-from .._storage import storage_for
-from .._trees import paths as _paths
-from .._trees.frameworks import load_backends
-from .._trees.paths import join
-from .._trees.walk import Keys, unboxed
-from ..constraints import Constraint
-from . import container, manifest
-from . import nodes as kinds
-from .manifest import Node
-from .tensors import DTYPES, Array, Tensor
+from ..._jax import tracing
+from ..._jax.types import Shape, Shaped, T
+from ..._optimizer import OptimizerState, Seat
+from ..._param import Derived, Param, like, map_leaves, refs_of, rules_of
+from ..._rules import encoding, formula
+from ..._rules.rules import Rules
+from ..._storage import storage_for
+from ..._trees import paths as _paths
+from ..._trees.frameworks import load_backends
+from ..._trees.paths import join
+from ..._trees.walk import Keys, unboxed
+from ...constraints import Constraint
+from .. import container, manifest
+from .. import nodes as kinds
+from ..manifest import Node
+from ..tensors import DTYPES, Array, Tensor
 
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 

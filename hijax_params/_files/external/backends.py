@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .._jax.types import T
-from .._trees.paths import nearest
-from .layout import Layout
-from .loader import Loader
+from ..._jax.types import T
+from ..._trees.paths import nearest
+from ..layout import Layout
+from ..loader import Loader
 
 
 def load_weights(tree: T, weights: object) -> T:

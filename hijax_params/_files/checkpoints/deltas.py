@@ -12,14 +12,15 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from .._trees import paths as _paths
-from . import manifest, patches
+from ..._trees import paths as _paths
+from .. import manifest
+from ..manifest import Node
+from ..problems import listing
+from ..tensors import DTYPES, Tensor, to_host
+from . import patches
 from .bases import Base, sample
 from .describe import free_name
-from .manifest import Node
 from .patches import Patch
-from .problems import listing
-from .tensors import DTYPES, Tensor, to_host
 
 _SMALL = 128  # in bytes: a tensor of this size may equal another by chance, and is not worth a search
 

@@ -1,0 +1,1 @@
+"""Other tools' files, which hold plain numbers under those tools' names."""

@@ -1,0 +1,1 @@
+"""The adapter files of Hugging Face's PEFT."""

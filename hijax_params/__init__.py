@@ -15,7 +15,7 @@ from ._trees.tables import summary
 from ._trees.vectors import ravel
 from .derived import lora, merge, quantize, tie
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Derived",

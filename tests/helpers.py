@@ -1,5 +1,8 @@
 """What several test files share."""
 
+import itertools
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ import optax
 import hijax_params as hp
 
 T, F = True, False
+IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"  # under `make test-long`
 
 # The ways to make a masked Param that `jax.grad` accepts as an argument.
 KINDS = {
@@ -43,3 +47,24 @@ def step(tx, params, state, grads=None, **extra):
     grads = jax.tree.map(jnp.ones_like, raws(params)) if grads is None else grads
     updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state
+
+
+def pairwise(*axes):
+    """Rows for `parametrize` in which each two values of different axes meet. `make test-long` gets all rows."""
+    axes = [list(axis) for axis in axes]
+    rows = list(itertools.product(*(range(len(axis)) for axis in axes)))
+    if not IS_LONG and len(axes) > 2:
+        pairs = {row: set(itertools.combinations(enumerate(row), 2)) for row in rows}
+        missing, rows = set().union(*pairs.values()), []
+        while missing:
+            rows.append(max(pairs, key=lambda row: len(pairs[row] & missing)))
+            missing -= pairs[rows[-1]]
+    return [tuple(axis[i] for axis, i in zip(axes, row, strict=True)) for row in sorted(rows)]
+
+
+def cycled(cases, *variants):
+    """Rows in which each case comes once, and the variants take turns. `make test-long` gets the whole product."""
+    if IS_LONG:
+        return list(itertools.product(cases, *variants))
+    turns = itertools.cycle(itertools.product(*variants))
+    return [(case, *turn) for case, turn in zip(cases, turns, strict=False)]

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.closure import split_aux
+from .._jax.precision import highest_precision
 from .._jax.runtime_error import raise_if
 from .._jax.sharding import explicit_spec, vary_like, varying_axes
 from .._jax.types import T
@@ -27,6 +28,7 @@ from .iteration import FixedPointInfo, Limits, Solver, find_fixed_point, solve_l
 from .lifted import Lifted
 
 
+@highest_precision()  # with rounded operands, the residual would never fall to `tol`
 def fixed_point(
     fn: Callable[[T], object],
     z0: T,

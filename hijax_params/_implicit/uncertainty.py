@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._jax.dtypes import at_least_32_bits
+from .._jax.precision import highest_precision
 from .._jax.runtime_error import raise_if
 from .._jax.types import T
 from .._param import Param, by_value
@@ -39,6 +40,7 @@ class _Tangent(Constraint):
         return self.constraint.inverse(value)
 
 
+@highest_precision()  # the inverse magnifies each rounding error of the Hessian
 def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     """Return the inverse Hessian of `nll(tree)` over the trainable entries, in the units of `.value`.
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._jax import tracing
+from .._jax.precision import highest_precision
 from .._jax.types import T
 from .._param import Param
 from .._rules.hold import hold
@@ -33,6 +34,7 @@ def of_values(
             entries.append(Entries.of(site.param))
     position = {site.identity: i for i, site in enumerate(distinct)}
 
+    @highest_precision()  # so that the same entries are pruned on every kind of device
     def function(values: Values) -> ArrayLike:
         def stand_in(site: Site) -> object:
             each = entries[position[site.identity]]

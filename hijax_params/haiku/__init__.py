@@ -9,9 +9,9 @@ require("haiku", "haiku")
 
 from .._files.external.backends import load_weights
 from .._trees.weights import with_rules
-from ._access import get_params, set_params
 from ._custom_gradient import custom_gradient
 from ._fixed_point import fixed_point
+from ._get_set import get_params, set_params
 from ._slots import take_params
 from ._statistics import frozen_statistics
 from ._train import train

@@ -1,7 +1,8 @@
 """Custom gradients whose function, rule and backward pass all use Haiku.
 
-The three get their module names and keys in that order. Each is only rehearsed, and then its names and keys are taken.
-The function alone may set state, and only then is it called for real, so otherwise it needs no derivative of its own.
+The three get their module names and keys in that order. Each has only a dry run, after which the names and keys that it
+used are marked as taken. Only the function may set state. It is called for real only if it does, so otherwise it needs
+no derivative of its own.
 """
 
 from __future__ import annotations
@@ -23,9 +24,11 @@ from .._param import Derived, Param, pattern_of
 from .._rules.hold import hold
 from .._rules.rules import NOTHING
 from .._trees.frozen_layers import is_frozen_layer
-from ._rehearsal import Footprint, discarding, prepare, trace
-from ._run import NextGetter, Run, inside
+from ._dry_run import Effects, discarding, prepare, trace
+from ._flat_params import NextGetter
+from ._run import Run
 from ._slots import SLOTS
+from ._state import exact_state
 
 
 def custom_gradient(
@@ -53,21 +56,21 @@ def custom_gradient(
 class _HaikuCall:
     def __init__(self, fn: Callable[..., object], arguments: Arguments) -> None:
         self._fn, self._for_real = fn, functools.partial(arguments.call, fn, *arguments.args)
-        self._footprints: list[Footprint] = []  # of each trace of `fn`. The first is that of the call
+        self._fn_effects: list[Effects] = []  # of each trace of `fn`. The first is that of the call
         self._read: weakref.WeakValueDictionary[str, jax.Array] = weakref.WeakValueDictionary()
-        self._stages = Footprint(), Footprint()  # of the rule, and of its backward
+        self._stages = Effects(), Effects()  # of the rule, and of its backward
         self._rule_draws = self._writes_refs = False
         prepare(self._for_real)
-        self._call = Call(self._rehearse, arguments, self._named)
+        self._call = Call(self._dry_run_fn, arguments, self._named)
         self._keys_afterwards = self._call.aux()
 
     def output(self, rule: Rule[T]) -> T:
-        rehearsed = self._staged(rule, discarding)
-        output = self._call.output(rehearsed)
+        on_copies = self._staged(rule, discarding)
+        output = self._call.output(on_copies)
         if any(stage.created for stage in self._stages):  # a trace cannot create them for good
             self._call.run_untraced(self._staged(rule, lambda run: hk.switch(0, [run])))
-            output = self._call.output(rehearsed)
-        if self._footprints[0].assigned or self._writes_refs:
+            output = self._call.output(on_copies)
+        if self._fn_effects[0].assigned or self._writes_refs:
             self._for_real()
         else:
             self._skip_fn()
@@ -77,12 +80,12 @@ class _HaikuCall:
                 hk.next_rng_key()
         return output
 
-    def _rehearse(self, /, *args: object, **keywords: object) -> tuple[object, object]:
+    def _dry_run_fn(self, /, *args: object, **keywords: object) -> tuple[object, object]:
         """The result of `fn`, and the state of the keys afterwards."""
-        self._footprints.append(footprint := Footprint())
+        self._fn_effects.append(effects := Effects())
 
         def noted() -> tuple[object, object]:
-            with footprint.noted(), hk.custom_getter(self._getter):
+            with effects.noted(), hk.custom_getter(self._getter):
                 return self._fn(*args, **keywords), hk.maybe_get_rng_sequence_state()
 
         closure = trace(noted)
@@ -100,7 +103,7 @@ class _HaikuCall:
         return next_getter(hold(value, NOTHING) if isinstance(param, Derived) and is_frozen_layer(param, ()) else value)
 
     def _skip_fn(self) -> None:
-        self._footprints[0].take_names()
+        self._fn_effects[0].take_names()
         if self._keys_afterwards is not None:
             hk.replace_rng_sequence_state(self._keys_afterwards)
 
@@ -140,7 +143,7 @@ class _HaikuCall:
         state, run = discarding(_current_state), Run.current()
         if run is not None and run.training is not None:  # what has a slot is read anew, from that and its other parts
             yield from named_in(state.pop(SLOTS, {}), "param")
-            yield from named_in(run.training.entries.nodes, "param")
+            yield from named_in(run.training.flat.nodes, "param")
         yield from named_in(state, "state")
 
 
@@ -152,6 +155,6 @@ def _present_key() -> jax.Array | None:
 def _current_state() -> dict[str, object]:
     state: dict[str, object] = {}
     for module, bundle in hk.get_current_state().items():
-        with inside(module):
+        with exact_state(module):
             state[module] = {name: hk.get_state(name) for name in bundle}
     return state

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from .. import _implicit
 from .._jax.types import T
 from .._trees.edits import unwrap
-from ._rehearsal import prepare, rehearse
+from ._dry_run import dry_run, prepare
 
 
 def fixed_point(fn: Callable[[T], object], z0: T, **options: Any) -> Any:
@@ -33,7 +33,7 @@ def fixed_point(fn: Callable[[T], object], z0: T, **options: Any) -> Any:
     z0 = jax.tree.map(jnp.asarray, unwrap(z0))
     prepare(fn, z0)
     lenient = return_info or hk.running_init()
-    found = _implicit.fixed_point(functools.partial(rehearse, fn), z0, return_info=lenient, **options)
+    found = _implicit.fixed_point(functools.partial(dry_run, fn), z0, return_info=lenient, **options)
     result = found[0] if lenient else found
     fn(result[0] if options.get("has_aux") else result)
     return found if return_info else result

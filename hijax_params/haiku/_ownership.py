@@ -14,8 +14,7 @@ from .._optimizer.fixed_layout import FixedLayout, snapshot
 from .._param import Param
 from .._trees import paths as _paths
 from .._trees.sites import Sites, Where
-from ._entries import Entries, nested
-from ._run import Leaf
+from ._flat_params import FlatParams, Leaf, nested
 
 Selection = Where | hk.Module | Sequence[hk.Module]
 
@@ -57,7 +56,8 @@ class Claim:
     def __str__(self) -> str:
         return f"train at {f'{self.module}/{self.name}'!r}"
 
-    def strength(self, path: str) -> tuple[bool, int, bool]:
+    def priority(self, path: str) -> tuple[bool, int, bool]:
+        """The highest owns `path`: a selector, then the innermost module that contains it, then a named module."""
         modules = [module for module in self.within or [self.module] if _contains(module, path)]
         depth = max((0 if module == "~" else module.count("/") + 1 for module in modules), default=-1)
         return self.where is not None, depth, bool(self.within)
@@ -65,9 +65,9 @@ class Claim:
     def allows(self, path: str) -> bool:
         return not self.within or any(_contains(module, path) for module in self.within)
 
-    def narrow(self, entries: Entries) -> None:
+    def narrow(self, flat: FlatParams) -> None:
         """Keep of `read` what `where` selects."""
-        self.read &= entries.nodes.keys()
+        self.read &= flat.nodes.keys()
         for module in self.within:
             if not any(_contains(module, path) for path in self.read):
                 raise ValueError(
@@ -77,10 +77,10 @@ class Claim:
         self.read = set(filter(self.allows, self.read))
         if self.read and self.where is not None:
             with _paths.at(f"{self.module}/{self.name}"):
-                sites = Sites({path: entries.nodes[path] for path in self.read}).select(self.where)
+                sites = Sites({path: flat.nodes[path] for path in self.read}).select(self.where)
             selected = {site.path for site in sites}
-            self.read = {path for path in self.read if not selected.isdisjoint(entries.parts(path))}
-            parts = {path: entries.parts(path).keys() for path in self.read}
+            self.read = {path for path in self.read if not selected.isdisjoint(flat.parts(path))}
+            parts = {path: flat.parts(path).keys() for path in self.read}
             self.only = {path: sorted(own & selected) for path, own in parts.items() if not own <= selected}
 
 
@@ -88,16 +88,16 @@ def _contains(module: str, path: str) -> bool:
     return module == "~" or path.startswith(f"{module}/")
 
 
-def settle(claims: Sequence[Claim], entries: Entries) -> list[TrainingState]:
-    """The first state of each claim."""
+def assign_owners(claims: Sequence[Claim], flat: FlatParams) -> list[TrainingState]:
+    """Give each parameter to the claims that own it, and return the first state of each claim."""
     for claim in claims:
-        claim.narrow(entries)
+        claim.narrow(flat)
     states = []
     for claim in claims:
         owned = [path for path in sorted(claim.read) if _owns(claim, path, claims)]
         _check(claim, owned)
         owned = [part for path in owned for part in claim.only.get(path, [path])]
-        optimizer = claim.tx.init(for_optimizer(entries.changeable(owned), {}))
+        optimizer = claim.tx.init(for_optimizer(flat.changeable(owned), {}))
         states.append(TrainingState(optimizer, dict.fromkeys(owned, ())))
     return states
 
@@ -106,13 +106,13 @@ def _owns(claim: Claim, path: str, claims: Iterable[Claim]) -> bool:
     if claim.where is not None:
         return True
     rivals = [other for other in claims if other is not claim and path in other.read]
-    strongest = max(rivals, key=lambda other: other.strength(path), default=None)
-    if strongest is not None and strongest.strength(path) == claim.strength(path) and not claim.within:
+    strongest = max(rivals, key=lambda other: other.priority(path), default=None)
+    if strongest is not None and strongest.priority(path) == claim.priority(path) and not claim.within:
         raise ValueError(
             f"{claim} and {strongest} both read {path!r}, and neither has the better claim to it. "
             "Pass where= to the one that trains it."
         )
-    return strongest is None or strongest.strength(path) <= claim.strength(path)
+    return strongest is None or strongest.priority(path) <= claim.priority(path)
 
 
 def _check(claim: Claim, owned: list[str]) -> None:

@@ -7,27 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import haiku as hk
-import jax
 
-from .._param import Param
 from .._trees.edits import unwrap
-
-if TYPE_CHECKING:
-    from ._slots import Slots
-    from ._survey import Survey
-
-Bundles = Mapping[str, Mapping[str, Any]]  # Haiku's params or state: by module, and then by name
-Leaf = Param | jax.Array
-NextGetter = Callable[[jax.Array], jax.Array]
-
-
-def inside(module: str) -> contextlib.AbstractContextManager[None]:
-    """A context in which `hk.get_state` and the like act on the module with this full name."""
-    return hk.name_scope(hk.force_name(module))
+from ._flat_params import Bundles, Leaf
+from ._init_record import InitRecord
+from ._slots import Slots
 
 
 class Run:
@@ -37,7 +25,7 @@ class Run:
 
     def __init__(self, params: Bundles | None = None, state: Bundles | None = None) -> None:
         self.params, self.state, self.values = params, state, unwrap(params)
-        self.training: Survey | Slots | None = None  # what writes parameters, in a transform with state
+        self.training: InitRecord | Slots | None = None  # what writes parameters, in a transform with state
 
     @classmethod
     def current(cls) -> Run | None:
@@ -64,8 +52,8 @@ class Run:
         return found if found is not None and self.is_innermost() else None
 
 
-def writer(function: str) -> Survey | Slots:
-    """What `function` writes parameters through: in `init` a Survey, and in `apply` the Slots."""
+def writer(function: str) -> InitRecord | Slots:
+    """What `function` writes parameters through: the InitRecord in `init`, and the Slots in `apply`."""
     run = Run.current()
     if run is None or run.training is None:
         raise ValueError(

@@ -7,17 +7,18 @@ getter serves it from there. Haiku's transforms carry state, so the slots are cu
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import haiku as hk
 import jax
+import jax.numpy as jnp
 
 from .._jax import tracing
 from .._param import Param, refs_of
-from ._entries import Entries, with_raws
+from ._flat_params import Bundles, FlatParams, Leaf, NextGetter, with_raws
+from ._init_record import SETTABLE
 from ._ownership import Claim, TrainingState
-from ._run import Bundles, Leaf, NextGetter, Run, inside
-from ._survey import SETTABLE
+from ._state import exact_state
 
 SLOTS = "hijax_params_trained"  # the module in Haiku's state that holds the slots
 
@@ -29,7 +30,7 @@ def take_params(params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
     written, both come back as they are. `train` has an example.
     """
     written = state.get(SLOTS, {})
-    _check_present(written, Entries(params).leaves if written else ())
+    _check_present(written, FlatParams(params).leaves if written else ())
     return with_raws(params, written), _without_slots(state)
 
 
@@ -53,17 +54,17 @@ class Slots:
         leaves: for each slot, the caller's Param or array.
     """
 
-    def __init__(self, run: Run) -> None:
-        state = run.state if isinstance(run.state, Mapping) else {}
+    def __init__(self, params: Bundles | None, state: Bundles | None, is_innermost: Callable[[], bool]) -> None:
+        state = state if isinstance(state, Mapping) else {}
         if SLOTS in state:
             raise ValueError(
                 "the state holds parameters that train or set_params has updated, and they would be lost. After each "
                 "apply, call params, state = hijax_params.haiku.take_params(params, state)."
             )
-        self._run, self.trace, self._has_written = run, tracing.current_trace(), False
+        self._is_innermost, self.trace, self._has_written = is_innermost, tracing.current_trace(), False
         self._read_once: dict[str, jax.Array] = {}  # while a loss is differentiated, so that a hook sees the sum
         self._replaced: dict[str, jax.Array] = {}  # what that loss is differentiated with respect to
-        self.entries = Entries(run.params or {})
+        self.flat = FlatParams(params or {})
         self.calls = {
             (module, name): entry
             for module, bundle in state.items()
@@ -71,13 +72,14 @@ class Slots:
             if isinstance(entry, TrainingState)
         }
         paths = [*(path for entry in self.calls.values() for path in entry.owns), *state.get(SETTABLE, ())]
-        _check_present(paths, [*self.entries.nodes, *self.entries.leaves] if paths else ())
-        paths += [target for call in self.calls.values() for path in call.owns for target in self.entries.targets(path)]
+        _check_present(paths, [*self.flat.nodes, *self.flat.leaves] if paths else ())
+        paths += [target for call in self.calls.values() for path in call.owns for target in self.flat.targets(path)]
         self.leaves: dict[str, Leaf] = {}
-        self._add(self.entries.changeable(paths))
-        # `init` refused what is lifted, but knew nothing of ties and late slots. A lifted read has the end of a path.
-        ties = [path for path in self.entries.computed_from(self.leaves) if self.entries.targets(path)] if paths else []
-        self._unchecked = {self.entries.entry_of(each) for tie in ties for each in (tie, *self.entries.targets(tie))}
+        self._add(self.flat.changeable(paths))
+        # `init` refuses writes to lifted parameters, but cannot know of later ties and slots, so `getter` checks those.
+        # A lifted read has only the end of its path.
+        ties = [path for path in self.flat.computed_from(self.leaves) if self.flat.targets(path)] if paths else []
+        self._unchecked = {self.flat.parameter_of(each) for tie in ties for each in (tie, *self.flat.targets(tie))}
         self._seen_lifted, self._seen_outside = set[str](), set[str]()
 
     @property
@@ -87,10 +89,10 @@ class Slots:
 
     def trained_by(self, claim: Claim) -> dict[str, Leaf]:
         """The leaves that a call of `train` updates. A tie stands for its target, unless some call owns that itself."""
-        entries, owns = self.entries, self.calls[claim.module, claim.name].owns
-        tied = entries.changeable(target for path in owns for target in entries.targets(path))
-        taken = entries.changeable(path for call in self.calls.values() for path in call.owns) if tied else {}
-        return entries.changeable(owns) | {p: leaf for p, leaf in tied.items() if p not in taken and claim.allows(p)}
+        flat, owns = self.flat, self.calls[claim.module, claim.name].owns
+        tied = flat.changeable(target for path in owns for target in flat.targets(path))
+        taken = flat.changeable(path for call in self.calls.values() for path in call.owns) if tied else {}
+        return flat.changeable(owns) | {p: leaf for p, leaf in tied.items() if p not in taken and claim.allows(p)}
 
     def _add(self, leaves: Mapping[str, Leaf]) -> None:
         for path in (path for path, leaf in leaves.items() if refs_of(leaf)):
@@ -114,12 +116,21 @@ class Slots:
 
     def raws(self, paths: Iterable[str]) -> dict[str, jax.Array]:
         """The present contents of those of `paths` that have a slot."""
-        with inside(SLOTS):
-            return {
-                path: self._replaced[path] if path in self._replaced else hk.get_state(path)
-                for path in paths
-                if path in self.leaves
-            }
+        return {
+            path: self._replaced[path] if path in self._replaced else self._read(path)
+            for path in paths
+            if path in self.leaves
+        }
+
+    def _read(self, path: str) -> jax.Array:
+        with exact_state(SLOTS):
+            raw, leaf = hk.get_state(path), self.leaves[path]
+        if raw.dtype != jnp.result_type(getattr(leaf, "dtype", leaf)):
+            raise TypeError(
+                f"a policy or a getter of an enclosing Haiku transform casts the master weight {path!r} to "
+                f"{raw.dtype}. Make that transform with hijax_params.haiku too, or set the policy on inner modules."
+            )
+        return raw
 
     def write(self, raws: Mapping[str, jax.Array]) -> None:
         for path in sorted(raws.keys() - self.leaves.keys()):
@@ -128,40 +139,38 @@ class Slots:
                     f"set_params is the first to write {path!r} inside a loop, a branch or another trace, whose state "
                     "cannot grow. The function given to init must call set_params too, where it changes nothing."
                 )
-            self._add({path: self.entries.leaves[path]})
-            self._unchecked.add(self.entries.entry_of(path))
+            self._add({path: self.flat.leaves[path]})
+            self._unchecked.add(self.flat.parameter_of(path))
         self._has_written = True
-        with inside(SLOTS):
+        with exact_state(SLOTS):
             for path, raw in raws.items():
                 hk.set_state(path, raw)
 
     def serves(self, path: str) -> bool:
         """Whether one of Haiku's parameters is computed from a slot."""
-        return bool(self.leaves) and not self.leaves.keys().isdisjoint(self.entries.sources(path))
+        return bool(self.leaves) and not self.leaves.keys().isdisjoint(self.flat.sources(path))
 
     def value(self, path: str) -> jax.Array:
         if path in self._read_once:
             return self._read_once[path]
-        return self.entries.values([path], self.raws(self.entries.sources(path)))[path]
+        return self.flat.values([path], self.raws(self.flat.sources(path)))[path]
 
     def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
         name = context.full_name
-        is_served = self.serves(name) and self._run.is_innermost()
+        is_served = self.serves(name) and self._is_innermost()
         if is_served:
             self._seen_outside.add(name)
-        elif (
-            similar := {path for path in self._unchecked if path.endswith(f"/{name}")}
-        ) and not self._run.is_innermost():
+        elif (similar := {path for path in self._unchecked if path.endswith(f"/{name}")}) and not self._is_innermost():
             self._seen_lifted |= similar
         return next_getter(self.value(name) if is_served else value)
 
     @contextlib.contextmanager
     def replaced(self, raws: Mapping[str, jax.Array]) -> Iterator[None]:
         """A context in which reads see `raws` in the place of their slots. Each Param is read once for all of them."""
-        paths, outer = self.entries.computed_from(raws), (self._replaced, self._read_once)
+        paths, outer = self.flat.computed_from(raws), (self._replaced, self._read_once)
         self._replaced = {**self._replaced, **raws}
-        present = self.raws(source for path in paths for source in self.entries.sources(path))
-        self._read_once = self._read_once | self.entries.values(paths, present)
+        present = self.raws(source for path in paths for source in self.flat.sources(path))
+        self._read_once = self._read_once | self.flat.values(paths, present)
         try:
             yield
         finally:

@@ -9,8 +9,8 @@ import haiku as hk
 
 from .._jax.types import T
 from .._trees.frozen_layers import is_frozen_layer
-from ._entries import Entries
-from ._run import Bundles, Run
+from ._flat_params import Bundles, FlatParams
+from ._run import Run
 
 
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:
@@ -60,6 +60,6 @@ def _is_frozen(name: str) -> bool:
 
 
 def _is_frozen_in(params: Bundles, state: Bundles, name: str) -> bool:
-    entries = Entries(params)
-    leaves = [entries.sources(f"{name}/{own}") for own in params.get(name, ())]
+    flat = FlatParams(params)
+    leaves = [flat.sources(f"{name}/{own}") for own in params.get(name, ())]
     return is_frozen_layer(leaves, [state[module] for module in state if module.startswith(f"{name}/")])

@@ -12,12 +12,13 @@ import optax
 from .._jax.closure import abandon_traces, split_aux
 from .._jax.types import T
 from .._optimizer.fixed_layout import FixedLayout, StepCounts
-from ._entries import by_path, nested
+from ._dry_run import dry_run, prepare
+from ._flat_params import Bundles, Leaf, by_path, nested
+from ._init_record import InitRecord
 from ._ownership import Claim, Selection, TrainingState, for_optimizer
-from ._rehearsal import prepare, rehearse
-from ._run import Bundles, Leaf, writer
+from ._run import writer
 from ._slots import Slots
-from ._survey import Survey
+from ._state import exact_state
 
 
 def train(
@@ -33,7 +34,8 @@ def train(
 
     Every later `hk.get_parameter` sees the new values, and the caller of `apply` gets them with `take_params`. The
     function must be under this module's `transform_with_state` or `multi_transform_with_state`, and must call `train`
-    during `init` too, where nothing is updated.
+    during `init` too, where nothing is updated. Under a mixed-precision policy the loss computes in the policy's dtype,
+    and the parameters, their gradients and the state of `tx` keep their own.
 
     Args:
         tx: an optax transformation. Held entries never move, no step crosses a bound, and line searches get their
@@ -45,6 +47,9 @@ def train(
         has_aux: `loss` returns `(loss, aux)` and so does this.
         name: of the optimizer's entry in the module's state. Give each optimizer of one module its own.
         step_counts: as in `hp.optimizer`.
+
+    Returns:
+        What `loss` returned, before the update.
 
     >>> import haiku as hk
     >>> from hijax_params.haiku import take_params, transform_with_state
@@ -63,20 +68,20 @@ def train(
     def loss_and_aux() -> tuple[Any, Any]:
         return split_aux(loss(*args), has_aux)
 
-    if isinstance(training, Survey):
+    if isinstance(training, InitRecord):
         result = training.watch(claim, loss_and_aux)
     else:
         result = _step(training, claim, loss_and_aux)
     return cast(T, result if has_aux else result[0])
 
 
-class Outdated(BaseException):
+class StaleOptimizerState(BaseException):
     """Parameters have become Derived, or ceased to be, and the optimizer's state cannot follow inside a loop."""
 
     def __init__(self, slots: Slots, claim: Claim, leaves: Mapping[str, Leaf]) -> None:
         self.slots, self._claim, self._leaves = slots, claim, leaves
 
-    def mended(self, state: Bundles) -> Bundles:
+    def adapted(self, state: Bundles) -> Bundles:
         """The state to start `apply` again with."""
         module, name = self._claim.module, self._claim.name
         old = state[module][name]
@@ -91,14 +96,15 @@ def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -
             f"the state has no optimizer at {f'{claim.module}/{name}'!r}. The function given to init must "
             "make each call of train too, and apply must get the state that init returned."
         )
-    state, owns = cast(TrainingState, hk.get_state(name))
+    with exact_state(claim.module):
+        state, owns = cast(TrainingState, hk.get_state(name))
     leaves = slots.trained_by(claim)
     if not leaves:
         return loss()
     if {seat.path for seat in state.layout.seats} != leaves.keys():  # not the shapes, which `shard_map` may slice
         if slots.is_nested:
             abandon_traces(slots.trace)
-            raise Outdated(slots, claim, leaves)
+            raise StaleOptimizerState(slots, claim, leaves)
         state = tx.adapt(state, for_optimizer(leaves, {}))
 
     def with_raws(raws: Mapping[str, jax.Array]) -> tuple[jax.Array, T]:
@@ -106,10 +112,10 @@ def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -
             return loss()
 
     def value_fn(params: Bundles) -> jax.Array:
-        return rehearse(with_raws, {path: param.raw for path, param in by_path(params).items()})[0]
+        return dry_run(with_raws, {path: param.raw for path, param in by_path(params).items()})[0]
 
     prepare(loss)
-    differentiated = jax.value_and_grad(lambda raws: rehearse(with_raws, raws), has_aux=True)
+    differentiated = jax.value_and_grad(lambda raws: dry_run(with_raws, raws), has_aux=True)
     (value, aux), grads = differentiated(slots.raws(leaves))
     updates, state = tx.update(nested(grads), state, for_optimizer(leaves, slots.raws(leaves)), value, value_fn)
 
@@ -117,5 +123,6 @@ def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -
     loss()
     params = optax.apply_updates(for_optimizer(leaves, slots.raws(leaves)), updates)
     slots.write({path: param.raw for path, param in by_path(cast(Bundles, params)).items()})
-    hk.set_state(name, TrainingState(state, owns))
+    with exact_state(claim.module):
+        hk.set_state(name, TrainingState(state, owns))
     return value, aux

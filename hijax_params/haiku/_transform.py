@@ -14,11 +14,12 @@ from .._jax.types import T
 from .._param import Derived, Param, as_array, raw_for, rules_of
 from .._trees.edits import unwrap
 from .._trees.sites import Site, Sites
-from ._entries import Entries, nested
-from ._run import Bundles, NextGetter, Run
+from ._flat_params import Bundles, FlatParams, NextGetter, nested
+from ._init_record import InitRecord
+from ._run import Run
 from ._slots import Slots
-from ._survey import Survey
-from ._train import Outdated
+from ._state import allowing_exact_state
+from ._train import StaleOptimizerState
 
 
 def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
@@ -33,8 +34,8 @@ def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext)
     >>> print(grads["w"].raw.item(), grads["b"].item())
     0.0 2.0
     """
-    if isinstance(value, Derived) and Entries(nested({context.full_name: value})).targets(context.full_name):
-        return next_getter(Entries(hk.get_params()).values([context.full_name], {})[context.full_name])
+    if isinstance(value, Derived) and FlatParams(nested({context.full_name: value})).targets(context.full_name):
+        return next_getter(FlatParams(hk.get_params()).values([context.full_name], {})[context.full_name])
     return next_getter(value.value if isinstance(value, Param | Derived) else value)
 
 
@@ -103,8 +104,11 @@ def _with_getters(f: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(f, updated=())
     def wrapped(*args: object, **kwargs: object) -> object:
         run = Run.current()
-        training = run and run.training
-        with hk.custom_getter(getter), hk.custom_getter(training.getter) if training else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hk.custom_getter(getter))
+            if run and run.training:
+                stack.enter_context(hk.custom_getter(run.training.getter))
+                stack.enter_context(allowing_exact_state())
             return f(*args, **kwargs)
 
     return wrapped
@@ -141,10 +145,10 @@ def _init_with_state(init: Callable[..., tuple[Bundles, Bundles]]) -> Callable[.
     @functools.wraps(init)
     def wrapped(*args: object, **kwargs: object) -> tuple[Bundles, Bundles]:
         run = Run()
-        run.training = survey = Survey()
+        run.training = record = InitRecord()
         with run.entered():
             params, state = init(*args, **kwargs)
-        return survey.concluded(params, state)
+        return record.finish(params, state)
 
     return wrapped
 
@@ -153,15 +157,15 @@ def _apply_with_state(apply: Callable[..., tuple[Any, Bundles]]) -> Callable[...
     @functools.wraps(apply)
     def wrapped(params: Bundles, state: Bundles, *args: object, **kwargs: object) -> tuple[Any, Bundles]:
         run = Run(params, state)
-        run.training = slots = Slots(run)
+        run.training = slots = Slots(params, state, run.is_innermost)
         values = unwrap(state)
         try:
             with run.entered():
                 output, new = apply(run.values, slots.added_to(values), *args, **kwargs)
-        except Outdated as outdated:
-            if outdated.slots is not slots:
+        except StaleOptimizerState as stale:
+            if stale.slots is not slots:
                 raise
-            return wrapped(params, outdated.mended(state), *args, **kwargs)
+            return wrapped(params, stale.adapted(state), *args, **kwargs)
         return output, _with_rules_of(state, values, slots.kept_if_written(new))
 
     return wrapped

@@ -1,6 +1,7 @@
 """The shape of the code: what it imports, and in which direction."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -36,6 +37,33 @@ def test_imports_point_one_way():
                 names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
                 backwards += [(path, name) for name in names if LAYER_OF[name] > LAYER_OF[parts[0]]]
     assert backwards == []
+
+
+def module_name(path):
+    return ".".join(["hijax_params", *path.removesuffix(".py").split("/")]).removesuffix(".__init__")
+
+
+def imported_by(path):
+    """The package's modules that a file imports anywhere: in functions and for type checking too."""
+    modules, package = set(map(module_name, SOURCES)), ["hijax_params", *path.split("/")[:-1]]
+    for node in ast.walk(ast.parse(SOURCES[path])):
+        if isinstance(node, ast.Import):
+            yield from modules & {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) - node.level + 1] if node.level else []
+            source = ".".join(filter(None, [*start, node.module]))
+            names = (f"{source}.{alias.name}" for alias in node.names)
+            yield from modules & {name if name in modules else source for name in names}
+
+
+def test_imports_form_no_circle():
+    graph = {module_name(path): set(imported_by(path)) for path in SOURCES}
+    for module, imported in [("_trees.selection", "_trees.sites"), ("_param.printing", "_param.param")] + [
+        ("_specialize.structure", f"_specialize.{name}") for name in ("moves", "products")
+    ]:  # for type checking only, and still to be removed
+        graph.get(f"hijax_params.{module}", set()).discard(f"hijax_params.{imported}")
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # its CycleError lists the circle
+    assert order.index("hijax_params._param") < order.index("hijax_params")
 
 
 def test_the_top_level_shows_the_layers():

@@ -13,10 +13,10 @@ from .._jax.arraylike import read
 from .._param import Param, in_dtype, pattern_of, raw_for, rules_of
 from .._trees import paths as _paths
 from .._trees.sites import Sites
-from ._entries import Entries, by_path, with_raw
-from ._run import Leaf, Run, writer
+from ._flat_params import FlatParams, Leaf, by_path, with_raw
+from ._init_record import InitRecord
+from ._run import Run, writer
 from ._slots import Slots
-from ._survey import Survey
 
 
 def get_params(module: hk.Module | str, *, parts: bool = False) -> dict[str, jax.Array]:
@@ -32,16 +32,16 @@ def get_params(module: hk.Module | str, *, parts: bool = False) -> dict[str, jax
     run = Run.current()
     is_ours = run is not None and not hk.running_init() and run.is_innermost()
     training = run.training if run and (is_ours or hk.running_init()) else None
-    entries = training.entries if training else Entries(run.params or {} if run and is_ours else hk.get_params())
-    prefix, paths = _paths_in(module, entries)
+    flat = training.flat if training else FlatParams(run.params or {} if run and is_ours else hk.get_params())
+    prefix, paths = _paths_in(module, flat)
     slots = training if isinstance(training, Slots) else None
-    if isinstance(training, Survey):
+    if isinstance(training, InitRecord):
         training.note_reads(paths)
     if parts:
-        leaves = {part: leaf for path in paths for part, leaf in entries.parts(path).items()}
+        leaves = {part: leaf for path in paths for part, leaf in flat.parts(path).items()}
         values = {path: read(leaf) for path, leaf in _present(leaves, slots).items()}
     else:
-        given = by_path(hk.get_params()) if is_ours else entries.values(paths, {})  # ours are read already
+        given = by_path(hk.get_params()) if is_ours else flat.values(paths, {})  # ours are read already
         values = {path: slots.value(path) if slots and slots.serves(path) else given[path] for path in paths}
     return {path.removeprefix(prefix): value for path, value in values.items()}
 
@@ -75,9 +75,9 @@ def set_params(
     training, run = writer("set_params"), Run.current()
     if isinstance(training, Slots) and run is not None and not run.is_innermost():
         raise ValueError("set_params cannot write inside hk.lift or hk.layer_stack, whose parameters are not its own.")
-    entries = training.entries
-    prefix, paths = _paths_in(module, entries)
-    leaves = {part: leaf for path in paths for part, leaf in entries.parts(path).items()}
+    flat = training.flat
+    prefix, paths = _paths_in(module, flat)
+    leaves = {part: leaf for path in paths for part, leaf in flat.parts(path).items()}
     given = {prefix + site.path: site.leaf for site in Sites(values).all}
     if not (isinstance(values, Mapping) and given):
         raise TypeError(f"set_params takes a dict by path, as get_params gives, but got {values!r:.80}.")
@@ -94,20 +94,20 @@ def set_params(
     for path, leaf in _present({path: leaves[path] for path in given}, training).items():
         with _paths.at(path):
             raws[path] = _new_raw(leaf if isinstance(leaf, Param) else Param(leaf), given[path], held)
-    if isinstance(training, Survey):
-        training.note_writes([path for path in paths if not given.keys().isdisjoint(entries.parts(path))])
+    if isinstance(training, InitRecord):
+        training.note_writes([path for path in paths if not given.keys().isdisjoint(flat.parts(path))])
         training.start_at(raws if during_init else {})
     else:
-        writable = entries.changeable(paths)
+        writable = flat.changeable(paths)
         training.write({path: raw for path, raw in raws.items() if held or path in writable})
 
 
-def _paths_in(module: hk.Module | str, entries: Entries) -> tuple[str, list[str]]:
+def _paths_in(module: hk.Module | str, flat: FlatParams) -> tuple[str, list[str]]:
     """What the paths of a module's parameters start with, and those paths."""
     if not isinstance(module, hk.Module | str):
         raise TypeError(f"expected an hk.Module or its full name, but got {module!r:.80}.")
     name = module if isinstance(module, str) else module.module_name
-    paths = sorted(path for path in entries.nodes if path.startswith(f"{name}/"))
+    paths = sorted(path for path in flat.nodes if path.startswith(f"{name}/"))
     if not paths:
         raise ValueError(
             f"no parameter lies below {name!r}. During init, call the module first. The layers of an hk.Sequential do "
@@ -116,7 +116,7 @@ def _paths_in(module: hk.Module | str, entries: Entries) -> tuple[str, list[str]
     return f"{name}/", paths
 
 
-def _present(leaves: Mapping[str, Leaf], training: Survey | Slots | None) -> dict[str, Leaf]:
+def _present(leaves: Mapping[str, Leaf], training: InitRecord | Slots | None) -> dict[str, Leaf]:
     raws = training.raws(leaves) if isinstance(training, Slots) else {}
     return {path: with_raw(leaf, raws[path]) if path in raws else leaf for path, leaf in leaves.items()}
 

@@ -1,13 +1,14 @@
 """Haiku's params by path, and the leaves that each of them is computed from.
 
-An *entry* is what `hk.get_parameter` reads. It is one *leaf* (a Param or an array), or a Derived, whose leaves are its
-parts and whatever it is tied to.
+A *parameter* is what `hk.get_parameter` reads. It is one *leaf* (a Param or an array), or a Derived, whose leaves are
+its parts and whatever it is tied to.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 
@@ -15,7 +16,10 @@ from .._jax.types import T
 from .._param import Derived, Param, rules_of
 from .._trees.edits import unwrap
 from .._trees.sites import Site, Sites
-from ._run import Bundles, Leaf
+
+Bundles = Mapping[str, Mapping[str, Any]]  # Haiku's params or state: by module, and then by name
+Leaf = Param | jax.Array
+NextGetter = Callable[[jax.Array], jax.Array]
 
 
 def by_path(bundles: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
@@ -43,8 +47,8 @@ def with_raws(params: Bundles, raws: Mapping[str, jax.Array]) -> Bundles:
     return sites.map(lambda site: with_raw(site.leaf, raws[site.path]), [s for s in sites.parameters if s.path in raws])
 
 
-class Entries:
-    """Nothing is walked until it is asked for, since most calls of `apply` write no parameter."""
+class FlatParams:
+    """The params by path. Each one is walked only when needed, since most calls of `apply` write no parameter."""
 
     def __init__(self, params: Bundles) -> None:
         self._params = params
@@ -58,26 +62,26 @@ class Entries:
     def leaves(self) -> dict[str, Leaf]:
         return {part: leaf for path in self.nodes for part, leaf in self.parts(path).items()}
 
-    def entry_of(self, path: str) -> str:
-        """The entry that `path` lies in, or "" if there is none."""
+    def parameter_of(self, path: str) -> str:
+        """The parameter that `path` lies in, or "" if there is none."""
         while path and path not in self.nodes:
             path = path.rpartition("/")[0]
         return path
 
     def _sites(self, path: str) -> list[Site]:
-        """Those at or below `path` in one entry: of its leaves, and of its Derived."""
-        entry = self.entry_of(path)
-        if entry not in self._walked:
-            sites = Sites({entry: self.nodes.get(entry)})
-            self._walked[entry] = [*sites.parameters, *sites.derived]
-        return [site for site in self._walked[entry] if f"{site.path}/".startswith(f"{path}/")]
+        """Those at or below `path` in one parameter: of its leaves, and of its Derived."""
+        parameter = self.parameter_of(path)
+        if parameter not in self._walked:
+            sites = Sites({parameter: self.nodes.get(parameter)})
+            self._walked[parameter] = [*sites.parameters, *sites.derived]
+        return [site for site in self._walked[parameter] if f"{site.path}/".startswith(f"{path}/")]
 
     def parts(self, path: str) -> dict[str, Leaf]:
-        """The leaves that lie at or below `path` in one entry."""
+        """The leaves that lie at or below `path` in one parameter."""
         return {site.path: site.leaf for site in self._sites(path) if not isinstance(site.leaf, Derived)}
 
     def targets(self, path: str) -> list[str]:
-        """What the ties in an entry point to, and the ties in those. `unwrap` refuses a missing one or a cycle."""
+        """What the ties in a parameter point to, and the ties in those. `unwrap` refuses a missing one or a cycle."""
         found = [path]
         for each in found:
             ties = [site for site in self._sites(each) if site.is_tie]
@@ -85,7 +89,7 @@ class Entries:
         return sorted(found[1:])
 
     def sources(self, path: str) -> dict[str, Leaf]:
-        """The leaves that an entry is computed from."""
+        """The leaves that a parameter is computed from."""
         return {part: leaf for each in (path, *self.targets(path)) for part, leaf in self.parts(each).items()}
 
     def computed_from(self, leaves: Iterable[str]) -> list[str]:
@@ -93,7 +97,7 @@ class Entries:
         return [path for path in self.nodes if not wanted.isdisjoint(self.sources(path))]
 
     def changeable(self, paths: Iterable[str]) -> dict[str, Leaf]:
-        """The leaves in these entries, without the frozen parts of a Derived: they are most of an adapted model."""
+        """The leaves in these parameters, without the frozen parts of a Derived: they are most of an adapted model."""
         return {
             part: leaf
             for path in paths
@@ -102,11 +106,11 @@ class Entries:
         }
 
     def values(self, paths: Sequence[str], raws: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        """The values of these entries, with `raws` in their leaves."""
+        """The values of these parameters, with `raws` in their leaves."""
         wanted, nodes = list(paths), {}
         for path in wanted:
-            if (entry := self.entry_of(path)) and entry not in nodes:
-                nodes[entry] = self.nodes[entry]
-                wanted += self.targets(entry)
+            if (parameter := self.parameter_of(path)) and parameter not in nodes:
+                nodes[parameter] = self.nodes[parameter]
+                wanted += self.targets(parameter)
         values = by_path(unwrap(with_raws(nested(nodes), raws)))
         return {path: values[path] for path in paths}

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 
 from .._jax.tracing import is_live
 from .._jax.types import T
-from . import _rehearsal
-from ._entries import Entries, by_path, nested, with_raws
-from ._ownership import Claim, settle
-from ._run import Bundles, NextGetter
+from . import _dry_run
+from ._flat_params import Bundles, FlatParams, NextGetter, by_path, nested, with_raws
+from ._ownership import Claim, assign_owners
 
 SETTABLE = "hijax_params_settable"  # the module in Haiku's state whose names are the paths that `set_params` writes
 
@@ -24,7 +23,9 @@ _CLOSED_OVER = "the loss uses a value that was read before it. Call hk.get_param
 _LIFTED = "it is under hk.lift or hk.layer_stack, whose parameters cannot be replaced during apply"
 
 
-class Survey:
+class InitRecord:
+    """The reads and writes of parameters in one `init`."""
+
     def __init__(self) -> None:
         self._claims: dict[tuple[str, str], Claim] = {}
         self._watching: list[Claim] = []  # those whose loss is running
@@ -36,10 +37,10 @@ class Survey:
         self._starts: dict[str, jax.Array] = {}  # the raws that `set_params` has written for good
 
     @property
-    def entries(self) -> Entries:
+    def flat(self) -> FlatParams:
         """The parameters so far. Inside Haiku's own transforms, `hk.get_params` lacks those that were made there."""
         seen = {path: value for path, value in self._seen.items() if is_live(value)}
-        return Entries(with_raws(nested(seen | by_path(hk.get_params())), self._starts))
+        return FlatParams(with_raws(nested(seen | by_path(hk.get_params())), self._starts))
 
     def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
         """Serve copies, so that a value that a loss closes over can be traced back to its parameter."""
@@ -51,9 +52,13 @@ class Survey:
             self._lifted.add(path)
         elif isinstance(value, jnp.ndarray):
             if any(start == path or start.startswith(f"{path}/") for start in self._starts):
-                value = self.entries.values([path], {})[path]
+                value = self.flat.values([path], {})[path]
             self._seen[path] = value
-            value = self._served[path, next(self._count)] = jnp.copy(value)
+            # A later getter, as of a mixed-precision policy, may cast the copy. The module gets what that returns.
+            value = next_getter(jnp.copy(value))
+            if isinstance(value, jnp.ndarray):
+                self._served[path, next(self._count)] = value
+            return value
         return next_getter(value)
 
     def note_reads(self, paths: Iterable[str]) -> None:
@@ -74,28 +79,28 @@ class Survey:
             result = loss()
         finally:
             self._watching.pop()
-        _rehearsal.prepare(lambda: None)
+        _dry_run.prepare(lambda: None)
         earlier = {id(value): (path, value) for (path, _), value in self._served.items()}
-        for captured in _rehearsal.trace(loss).captured:
+        for captured in _dry_run.trace(loss).captured:
             if id(captured) in earlier:
                 path = earlier[id(captured)][0]
                 claim.read.add(path)
                 claim.unreachable[path] = _CLOSED_OVER
         return result
 
-    def concluded(self, params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
+    def finish(self, params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
         """What `init` returns: `params` with their starts, and `state` with what each call needs."""
         for path in (path for path, raw in self._starts.items() if not is_live(raw)):
             raise ValueError(f"set_params(during_init=True) wrote {path!r} in a loop or a branch. Call it outside.")
         params, claims = with_raws(params, self._starts), list(self._claims.values())
-        entries = Entries(params)
-        for path in sorted(path for path in self._settable if path in self._lifted or path not in entries.nodes):
+        flat = FlatParams(params)
+        for path in sorted(path for path in self._settable if path in self._lifted or path not in flat.nodes):
             raise ValueError(f"set_params cannot write {path!r}: {_LIFTED}.")
         for claim in claims:
             claim.unreachable |= dict.fromkeys(self._lifted, _LIFTED)
         added: dict[str, dict[str, Any]] = (
             {SETTABLE: dict.fromkeys(sorted(self._settable), ())} if self._settable else {}
         )
-        for claim, first in zip(claims, settle(claims, entries), strict=True):
+        for claim, first in zip(claims, assign_owners(claims, flat), strict=True):
             added.setdefault(claim.module, dict(state.get(claim.module, {})))[claim.name] = first
         return params, {**state, **added}

@@ -1,6 +1,6 @@
-"""Rehearsals: calls of a function that leave Haiku's state, keys and module names as they were.
+"""Dry runs: calls of a function that leave Haiku's state, keys and module names as they were.
 
-A function that has to be traced or differentiated is rehearsed for that, and then called once for real. The real call
+A function that has to be traced or differentiated gets a dry run for that, and then one real call. The real call
 draws the same keys and gives its modules the same names, and it alone advances the state.
 
 `hk.switch` runs a branch on a copy of Haiku's frame, and with a single branch JAX traces nothing. It keeps the
@@ -28,7 +28,7 @@ class _Discard(Exception):
 
 
 def prepare(fn: Callable[..., object], *args: object) -> None:
-    """Call this before rehearsing, outside any trace: there Haiku reserves its keys and creates what `fn` needs."""
+    """Call this before a dry run, outside any trace: there Haiku reserves its keys and creates what `fn` needs."""
 
     def create() -> None:
         if hk.running_init():
@@ -38,6 +38,7 @@ def prepare(fn: Callable[..., object], *args: object) -> None:
 
 
 def discarding(fn: Callable[..., T], *args: object) -> T:
+    """`fn(*args)`, on a copy of Haiku's frame that is thrown away."""
     results = []
 
     def branch() -> None:
@@ -50,19 +51,19 @@ def discarding(fn: Callable[..., T], *args: object) -> T:
 
 
 def trace(fn: Callable[..., object], *args: object) -> Closure:
-    """A rehearsal of `fn(*args)`, as a closure with no arguments."""
+    """A dry run of `fn(*args)`, as a closure with no arguments."""
     return Closure(lambda: discarding(fn, *args))
 
 
-def rehearse(fn: Callable[..., T], *args: object) -> T:
+def dry_run(fn: Callable[..., T], *args: object) -> T:
     """`fn(*args)`, with no effect on Haiku, or on a Ref that it assigns to."""
     closure = trace(fn, *args)
     return closure(closure.read())[0]
 
 
 @dataclasses.dataclass
-class Footprint:
-    """What a rehearsal did, so that a function which sets no state need not be run again for its module names."""
+class Effects:
+    """What a dry run did, so that a function which sets no state need not be run again for its module names."""
 
     created: list[str] = dataclasses.field(default_factory=list)  # paths of parameters and state
     assigned: list[str] = dataclasses.field(default_factory=list)  # paths of state
@@ -70,7 +71,7 @@ class Footprint:
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
-        """Enter this inside the rehearsal."""
+        """Enter this inside the dry run."""
         stems = set()
 
         def note_module(

@@ -15,7 +15,10 @@ _BY_NAME: dict[str, type[Formula]] = {}
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """Subclasses are frozen dataclasses. Their names and fields are part of the checkpoint format."""
+    """Subclasses are frozen dataclasses. Their names and fields are part of the checkpoint format.
+
+    A new field needs a default, which is what stored data without it means.
+    """
 
     name: ClassVar[str]
 
@@ -53,7 +56,8 @@ def decode(spec: dict[str, Any], like: Function | None = None) -> Function:
     }
     kind = _BY_NAME[spec["name"]]
     declared = get_type_hints(kind)
-    for name in sorted(fields.keys() | {field.name for field in dataclasses.fields(kind)}):
+    required = {field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING}
+    for name in sorted(fields.keys() | required):
         if name not in fields or declared.get(name) not in _types_of(fields[name]):
             raise ValueError(f"its {kind.name} has no valid {name!r}, so it is damaged. Use another copy")
     return kind(**fields)  # type: ignore[return-value]

@@ -15,7 +15,7 @@ import numpy as np
 
 from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import Shape
-from ..derived._lora import Lora
+from ..derived._low_rank import Lora, WeightAxes
 from .moves import Cast, Move, Reshape, Transpose
 from .products import Labelled, Product, widest
 from .structure import Structure, Value, dense, moved, moved_anyhow, node, static, trained_layers
@@ -136,18 +136,21 @@ def _sum(base: jax.Array, change: jax.Array) -> jax.Array:
     return (base.astype(dtype) + change.astype(dtype)).astype(base.dtype)
 
 
-def adapted(formula: Lora, a: Value, b: Value, base: Value) -> Adapted:
-    a, b = _as_parts(formula, base.shape, a, b)
+def adapted(formula: Lora, a: Value, b: Value, base: Value, **more: Value) -> Value:
+    if more:
+        return formula(dense(a), dense(b), dense(base), **{name: dense(part) for name, part in more.items()})
+    a, b = _as_parts(formula.axes(base.shape, a.shape), base.shape, a, b)
     return Adapted(base, a, b, formula.alpha / a.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _as_parts(formula: Lora, shape: Shape, a: Value, b: Value) -> tuple[Value, Value]:
-    stacked, rank = len(a.shape) - 2, a.shape[-1]
+def _as_parts(axes: WeightAxes, shape: Shape, a: Value, b: Value) -> tuple[Value, Value]:
+    *layers, rows, columns = axes.order_in(len(a.shape))
 
-    def spread(factor: Value, axes: tuple[int, ...]) -> Value:
-        own = (size if axis < stacked or axis - len(shape) in axes else 1 for axis, size in enumerate(shape))
-        return moved_anyhow(factor, Reshape((*own, rank)))
+    def spread(factor: Value, side: tuple[int, ...], along: int, rank: int) -> Value:
+        order = (*axes.layers, *side, *(axis for axis in range(len(shape)) if axis not in (*axes.layers, *side)))
+        sizes = (shape[axis] if axis in (*axes.layers, *side) else 1 for axis in order)
+        split, back = Reshape((*sizes, factor.shape[rank])), Transpose((*np.argsort(order).tolist(), len(shape)))
+        return functools.reduce(moved_anyhow, (Transpose((*layers, along, rank)), split, back), factor)
 
-    b = moved_anyhow(b, Transpose((*range(stacked), stacked + 1, stacked)))
-    return spread(a, formula.in_axes), spread(b, formula.out_axes(len(shape) - stacked))
+    return spread(a, axes.inputs, rows, columns), spread(b, axes.outputs, columns, rows)

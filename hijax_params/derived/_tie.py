@@ -1,4 +1,4 @@
-"""Tying one parameter to another, and turning derived parameters back into ordinary ones."""
+"""Tying one parameter to another."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from .._jax.types import T
-from .._param import Derived, Param, Tie, refs_of
-from .._trees import frameworks, selection
+from .._param import Derived, Tie
+from .._trees import frameworks
 from .._trees import paths as _paths
 from .._trees.reading import Reader
-from .._trees.sites import Site, Sites, Where
+from .._trees.sites import Site, Sites
 
 
 def tie(tree: T, path: str, *, to: str, fn: Callable[[jax.Array], jax.Array] | None = None) -> T:
@@ -68,27 +68,3 @@ def _untangled(sites: Sites[T], source: Site, new: Derived) -> T:
     return sites.unflatten(
         source.close(new) if site is source else node for site, node in zip(sites.all, copies, strict=True)
     )
-
-
-def merge(tree: T, where: Where = None) -> T:
-    """Return `tree` with each selected derived parameter as an ordinary Param of the same value.
-
-    It is frozen if nothing in it trained, as with a quantized weight. A tie that is selected gets numbers of its own.
-    The masks of its parts are dropped: to prune it again, apply `hp.pruning.masks_of` the tree that you adapted.
-
-    >>> hp.merge(hp.lora({"w": jnp.ones((1, 2))}, "w", rank=1, key=jax.random.key(0)))
-    {'w': Param([[1., 1.]], dtype=float32)}
-    """
-    sites = Sites(tree)
-    chosen = [site for site in selection.weights(sites, where) if isinstance(site.leaf, Derived)]
-    if where is not None and not chosen:
-        near = _paths.nearest(str(where), [site.path for site in sites.derived]) if sites.derived else ""
-        raise ValueError(f"where={where!r} selects no derived parameter, so there is nothing to merge. {near}".strip())
-    reader = Reader(sites)
-
-    def merged(site: Site) -> Param:
-        value, params = reader.value(site), [source.param for source in reader.sources(site)]
-        frozen, in_place = all(param.frozen is True for param in params), any(map(refs_of, params))
-        return Param(value, frozen=frozen, storage="ref" if in_place else "array")
-
-    return frameworks.linked(sites.map(merged, chosen))

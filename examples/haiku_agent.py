@@ -1,12 +1,17 @@
 """An agent in Haiku whose world model, actor and critic each train themselves, while a target critic follows.
 
 It learns to steer points to the origin. The actor never sees a real reward: its loss goes through the world model and
-the critic, and trains neither. A whole run is one `hk.scan`. Run it with `python -m examples.haiku_agent`.
+the critic, and trains neither. A whole run is one `hk.scan`. Run it with `python -m examples.haiku_agent`, and
+add `--compute bfloat16` for mixed precision.
 """
+
+import argparse
+import contextlib
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import jmp
 import optax
 
 import hijax_params.haiku as hph
@@ -98,17 +103,24 @@ def live(position, steps):
 agent = hph.transform_with_state(live)
 
 
-def main(steps=600):
-    """Return the mean reward at the start and at the end, and the learnt params."""
+def main(steps=600, compute="float32"):
+    """Return the mean reward at the start and at the end, and the learnt params and the state."""
     start_key, init_key, run_key = jax.random.split(jax.random.key(0), 3)
     position = jax.random.normal(start_key, (64, 2))
-    params, state = jax.jit(agent.init, static_argnums=2)(init_key, position, 1)
-    (rewards, _), state = jax.jit(agent.apply, static_argnums=4)(params, state, run_key, position, steps)
+    policy = jmp.get_policy(f"params=float32,compute={compute},output=float32")
+    with contextlib.ExitStack() as stack:
+        for module in (WorldModel, Actor, Critic):
+            stack.enter_context(hk.mixed_precision.push_policy(module, policy))
+        # New functions, because jit would reuse a trace that was made under another policy.
+        params, state = jax.jit(lambda: agent.init(init_key, position, 1))()
+        (rewards, _), state = jax.jit(lambda *both: agent.apply(*both, run_key, position, steps))(params, state)
     params, state = hph.take_params(params, state)
     before, after = rewards[:20].mean(), rewards[-20:].mean()
     print(f"mean reward {before:.2f} -> {after:.2f}")
-    return before, after, params
+    return before, after, (params, state)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compute", default="float32", choices=["float32", "bfloat16"], help="the dtype of the layers")
+    main(compute=parser.parse_args().compute)

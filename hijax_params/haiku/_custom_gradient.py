@@ -96,8 +96,8 @@ class _HaikuCall:
         """Params were read on the way into `apply`. Under `jax.vjp(apply, ...)` the rule must see their zeros too."""
         run = Run.current()
         param = run and run.given(context)
-        if isinstance(value, jax.Array):
-            self._read[context.full_name] = value
+        if isinstance(stored := run.uncast if run else value, jax.Array):
+            self._read[context.full_name] = stored
         if isinstance(param, Param):
             return next_getter(hold(value, pattern_of(param)))
         return next_getter(hold(value, NOTHING) if isinstance(param, Derived) and is_frozen_layer(param, ()) else value)

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import haiku as hk
+import jax
 
 from .._trees.edits import unwrap
-from ._flat_params import Bundles, Leaf
+from ._flat_params import Bundles, Leaf, NextGetter
 from ._init_record import InitRecord
 from ._slots import Slots
 
@@ -26,6 +27,7 @@ class Run:
     def __init__(self, params: Bundles | None = None, state: Bundles | None = None) -> None:
         self.params, self.state, self.values = params, state, unwrap(params)
         self.training: InitRecord | Slots | None = None  # what writes parameters, in a transform with state
+        self.uncast: jax.Array | None = None  # during a read: the parameter before the model's own getters cast it
 
     @classmethod
     def current(cls) -> Run | None:
@@ -38,6 +40,13 @@ class Run:
             yield
         finally:
             self._current.reset(token)
+
+    def getter(self, next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
+        outer, self.uncast = self.uncast, value
+        try:
+            return next_getter(value)
+        finally:
+            self.uncast = outer
 
     def is_innermost(self) -> bool:
         """False inside a nested transform, as in `hk.layer_stack`. It shares our getters, but has names of its own."""

@@ -109,6 +109,8 @@ def _with_getters(f: Callable[..., Any]) -> Callable[..., Any]:
             if run and run.training:
                 stack.enter_context(hk.custom_getter(run.training.getter))
                 stack.enter_context(allowing_exact_state())
+            if run:
+                stack.enter_context(hk.custom_getter(run.getter))
             return f(*args, **kwargs)
 
     return wrapped

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from helpers import close, equal, raws
+import pytest
+from helpers import IS_LONG, close, equal, raws
 
 import hijax_params as hp
 import hijax_params.haiku as hph
@@ -85,9 +86,13 @@ def test_the_agent_takes_the_steps_of_its_functional_version():
     assert all(np.abs(nets[name][1]["w"] - start[name][1]["w"]).max() > 1e-3 for name in nets)
 
 
-def test_the_agent_learns():
-    before, after, _ = haiku_agent.main(steps=400)
+@pytest.mark.parametrize("compute", ["bfloat16", "float32"] if IS_LONG else ["bfloat16"])
+def test_the_agent_learns_with_float32_masters(compute):
+    before, after, learnt = haiku_agent.main(steps=400, compute=compute)
     assert before < -1 and after > -0.5
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(learnt) if jnp.issubdtype(leaf.dtype, jnp.floating)} == {
+        "float32"
+    }
 
 
 # The flow

@@ -7,7 +7,7 @@ from ._implicit.uncertainty import covariance
 from ._optimizer import OptimizerState, labels, optimizer
 from ._optimizer.trainer import Trainer
 from ._param import Derived, Param
-from ._specialize import specialize
+from ._specialize import jit, specialize
 from ._trees.edits import combine, freeze, partition, unfreeze, unwrap, wrap
 from ._trees.mapping import map
 from ._trees.sites import is_param
@@ -32,6 +32,7 @@ __all__ = [
     "from_state",
     "hooks",
     "is_param",
+    "jit",
     "labels",
     "load",
     "load_adapter",

@@ -1,6 +1,7 @@
-"""`specialize`: a function is traced on plain arrays, and its program is run again on structures."""
+"""`specialize` and `jit`: the transforms under which time and memory follow what trains."""
 
 from . import control, operations  # noqa: F401  (they register their rules)
+from .jit import jit
 from .transform import specialize
 
-__all__ = ["specialize"]
+__all__ = ["jit", "specialize"]

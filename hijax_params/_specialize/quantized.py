@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from .._jax.types import Shape
 from ..derived._quantize import Quantized
@@ -16,30 +17,49 @@ from .structure import Structure, Value, dense, moved_anyhow, node, static
 
 @node
 class Blocks(Structure):
-    codes: Value
-    scales: Value
+    parts: dict[str, Value]
     formula: Quantized = static()
 
     @property
+    def _layout(self) -> tuple[int, Shape]:
+        return self.formula.layout(self.parts["codes"].shape, self.parts["scales"].shape)
+
+    @property
     def shape(self) -> Shape:
-        return self.codes.shape
+        return self._layout[1]
 
     def dense(self) -> jax.Array:
-        return self.formula(dense(self.codes), dense(self.scales))
+        return self.formula(**{name: dense(part) for name, part in self.parts.items()})
 
-    def moved(self, move: Move) -> Blocks | None:
-        shape, block = self.shape, self.formula.block
-        before = self.formula.axis + len(shape)
-        axis, for_scales = move.keeps(shape, before), move.for_part(shape, self.scales.shape)
-        if axis is None and isinstance(move, Shard) and move.shape(shape)[before] % block == 0:
+    def moved(self, move: Move) -> Value | None:
+        before, shape = self._layout
+        axis = move.keeps(shape, before)
+        if axis is None and isinstance(move, Take):
+            return self._taken(move)
+        if axis is None and isinstance(move, Shard) and move.shape(shape)[before] % self.formula.block == 0:
             axis = before
-        if axis is None and isinstance(move, Take) and len(move.shape(shape)):  # each entry takes its scale along
-            axis, for_scales, block = 0, dataclasses.replace(move, ids=move.ids // block), 1
-        if axis is None or for_scales is None:
-            return None
-        formula = dataclasses.replace(self.formula, axis=axis - len(move.shape(shape)), block=block)
-        return Blocks(moved_anyhow(self.codes, move), moved_anyhow(self.scales, for_scales), formula)
+        parts = {}
+        for name, part in self.parts.items():
+            if axis is None or (its_move := move.for_part(shape, part.shape)) is None:
+                return None
+            parts[name] = moved_anyhow(part, its_move)
+        assert axis is not None
+        return Blocks(parts, dataclasses.replace(self.formula, axis=axis - len(move.shape(shape))))
+
+    def _taken(self, move: Take) -> jax.Array:
+        """A lookup across the blocks. Each entry of `codes` that is needed becomes a block of its own."""
+        per_entry = self.formula.kind.per_entry
+
+        def taken(name: str) -> jax.Array:
+            ids = move.ids // (per_entry if name == "codes" else self.formula.block)
+            return dense(moved_anyhow(self.parts[name], dataclasses.replace(move, ids=ids)))[..., None]
+
+        formula = dataclasses.replace(self.formula, block=per_entry, axis=-1, is_odd=False, padding=0)
+        values = formula(**{name: taken(name) for name in self.parts})
+        later_axes = range(move.axis + move.ids.ndim, values.ndim - 1)
+        is_first = jnp.expand_dims(move.ids % per_entry == 0, (*range(move.axis), *later_axes))
+        return jnp.where(is_first, values[..., 0], values[..., -1])
 
 
-def quantized(formula: Quantized, codes: Value, scales: Value) -> Frozen:
-    return Frozen(Blocks(Frozen.of(dense(codes)), Frozen.of(dense(scales)), formula))
+def quantized(formula: Quantized, **parts: Value) -> Frozen:
+    return Frozen(Blocks({name: Frozen.of(dense(part)) for name, part in parts.items()}, formula))

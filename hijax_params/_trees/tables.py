@@ -148,6 +148,15 @@ def _count(booleans: jax.Array | np.ndarray) -> int:
     return int(per_row.sum() if booleans.size < 2**31 else np.asarray(per_row).sum(dtype=np.int64))
 
 
+def _nbytes(size: int, dtype: np.dtype) -> int:
+    """On the device. Whether a dtype of under 8 bits is packed depends on the backend and its version."""
+    if jax.dtypes.itemsize_bits(dtype) >= 8:
+        return size * dtype.itemsize
+    with jax.ensure_compile_time_eval():
+        narrow, byte = (jax.device_put(np.zeros(4096, x)).on_device_size_in_bytes() for x in (dtype, np.uint8))
+    return -(-size * narrow // byte)
+
+
 def _row(site: Site) -> Row:
     param: Param = site.param
     mask, is_abstract = param.mask, isinstance(like(param), jax.ShapeDtypeStruct)
@@ -166,18 +175,27 @@ def _row(site: Site) -> Row:
         param.size,
         trainable,
         pruned,
-        param.nbytes,
+        _nbytes(param.size, param.dtype),
     )
 
 
+def _is_mask_of_adapter(part: Site) -> bool:
+    owner = part.owner
+    return owner is not None and getattr(owner.leaf.fn, "name", None) == "lora" and part.path.endswith("mask")
+
+
 def _derived_row(site: Site, parts: Sequence[Site], inner: Sequence[Site]) -> Row:
-    """One row for all its parts. The scales of a quantized weight count in its bytes only."""
+    """One row for all its parts. A quantized weight counts as its entries, and its parts count in its bytes only."""
     rows = [_row(part) for part in parts]
     for i, part in enumerate(parts):
-        if part.param.shape != site.leaf.shape:  # a held zero in a factor is no zero in the weight
-            rows[i] = dataclasses.replace(rows[i], pruned=0)
-        if part.must_stay_frozen and part.owner is not None and part.param.shape != part.owner.leaf.shape:
+        rows[i] = dataclasses.replace(rows[i], pruned=0)  # a held zero in a part is no zero in the weight
+        if part.must_stay_frozen:
             rows[i] = dataclasses.replace(rows[i], total=0)
+        elif _is_mask_of_adapter(part):
+            is_abstract = isinstance(part.param.raw, jax.ShapeDtypeStruct)
+            rows[i] = dataclasses.replace(rows[i], total=0, pruned=0 if is_abstract else _count(part.param.raw == 0))
+    quantized = {part.owner for part in parts if part.owner is not None and part.must_stay_frozen}
+    rows += [Row("", "", "", "", each.leaf.size, 0, 0) for each in quantized]
     functions = (each.leaf.fn for each in (site, *inner))
     names = [
         getattr(fn, "label", None) or getattr(fn, "name", None) or getattr(fn, "__name__", "derived")
@@ -203,7 +221,8 @@ def summary(tree: object) -> Summary:
     """Count the entries of `tree` by what happens to them. Print the result for a table by path.
 
     A Param that stands in two places is counted once. A derived parameter has one row for all its parts, and an
-    array of integers counts as held. The bytes are those of the weights, without masks or optimizer state.
+    array of integers counts as held. The bytes are those of the weights on the device, without masks or optimizer
+    state.
 
     >>> hp.summary({"body": hp.Param(jnp.ones((2, 3)), frozen=True), "head": jnp.ones(3)})
     path   shape  dtype    rules   total  trainable  held  pruned  bytes
@@ -229,7 +248,6 @@ def summary(tree: object) -> Summary:
             elif site.is_parameter:
                 rows.append(_row(site))
             elif _is_buffer(x := site.leaf):
-                rows.append(
-                    Row(site.path, _shape(x.shape), str(x.dtype), "integer", x.size, 0, 0, x.size * x.dtype.itemsize)
-                )
+                nbytes = _nbytes(x.size, x.dtype)
+                rows.append(Row(site.path, _shape(x.shape), str(x.dtype), "integer", x.size, 0, 0, nbytes))
     return Summary(rows)

@@ -1,10 +1,12 @@
-"""Quantized weights: 8-bit or 4-bit floats, with a scale for each block. Floats, so that `jax.grad` accepts them."""
+"""Quantized weights: 8-bit or 4-bit codes, with a scale for each block of them. `_codes.py` has the kinds of codes."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import numbers
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,66 +16,108 @@ from jax.typing import DTypeLike
 from .._jax.dtypes import is_integers
 from .._jax.runtime_error import raise_if
 from .._jax.sharding import explicit_spec, placed_like, spec_of, with_spec
-from .._jax.types import T
+from .._jax.types import Shape, Shaped, T
 from .._param import Derived, Param, Tie, refs_of, with_parts
 from .._rules.formula import Formula
 from .._trees import frameworks, selection
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites, Where
-from ._lora import Lora
+from ._codes import BYTE, MAX_KEYED_BYTES, Codes, Parts, codes_named, is_small_float
+from ._low_rank import Lora
 
 _SCALE = jnp.bfloat16  # it has the range of float32 in half the bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class Quantized(Formula, name="quantized"):
-    """`codes` has the weight's shape. `scales` has one number for each `block` of them along `axis`."""
+    """The function of a quantized weight: the level of each code, less any zero point, times the scale of its block.
+
+    - Blocks are `block` consecutive weights along one axis. The last one lacks `padding` weights.
+    - `codes` has the weight's shape, except that two 4-bit integers along that axis share an entry.
+    - `scales`, and `keys` and `zero_points` where the codes need them, have one entry for each block.
+
+    So `scan`, `vmap` and a sharding split all parts alike along any other axis.
+    """
 
     dtype: str
     code_dtype: str
     block: int
-    axis: int  # from the end
+    axis: int  # from the end, at the time of quantizing
+    is_odd: bool = False  # whether the last entry of `codes` along that axis holds one 4-bit code, and not two
+    padding: int = dataclasses.field(default=0, compare=False)  # only checked. Version 0.1 did not record it
 
     frozen_because = "a quantized weight cannot train. Adapt it with hp.lora, or make it a Param again with hp.merge."
+
+    @classmethod
+    def along(cls, axis: int, weight: Shaped | Param, code_dtype: str, block: int) -> Quantized:
+        size = weight.shape[axis]
+        is_odd = size % codes_named(code_dtype).per_entry == 1
+        return cls(weight.dtype.name, code_dtype, block, axis, is_odd, -size % block)
 
     @property
     def label(self) -> str:
         return self.code_dtype
 
+    @property
+    def kind(self) -> Codes:
+        return codes_named(self.code_dtype)
+
     def astype(self, dtype: DTypeLike) -> Quantized:
         return dataclasses.replace(self, dtype=jnp.dtype(dtype).name)
 
-    def __call__(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
-        blocks = list(codes.shape)
-        blocks[self.axis] = -(-blocks[self.axis] // self.block)
-        if scales.shape != tuple(blocks):
-            raise ValueError(
-                f"quantized codes of shape {codes.shape} need scales of shape {tuple(blocks)}, but they have "
-                f"{scales.shape}. Transpose, reshape or cut a weight before hp.quantize, or after hp.merge."
-            )
-        return with_spec(self._value, explicit_spec(codes), codes, scales)
+    def layout(self, codes: Shape, scales: Shape) -> tuple[int, Shape]:
+        """The axis of the blocks and the shape of the weight, given the shapes of these two parts.
 
-    def _value(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
-        if codes.shape[self.axis] % self.block:
-            value = codes.astype(jnp.float32) * self._spread(scales, codes.shape[self.axis])
-        else:  # the same, in half the time on a CPU
-            wide = jnp.expand_dims(scales.astype(jnp.float32), self.axis)
-            blocks = codes.reshape(*wide.shape[: self.axis], self.block, *codes.shape[self.axis :][1:])
-            value = (blocks.astype(jnp.float32) * wide).reshape(codes.shape)
-        dtype = self.dtype if codes.dtype == self.code_dtype else codes.dtype  # a map has cast the whole tree
+        `self.axis` is out of date once a later axis of layers is sliced off, so the shapes decide where they can.
+        """
+        differing = [axis for axis, sizes in enumerate(zip(codes, scales, strict=False)) if sizes[0] != sizes[1]]
+        axis = differing[0] if differing else max(len(codes) + self.axis, 0)
+        if len(codes) == len(scales) > axis and len(differing) < 2:
+            size = codes[axis] * self.kind.per_entry - self.is_odd
+            lacking = scales[axis] * self.block - size
+            if lacking == self.padding or (self.padding == 0 and 0 < lacking < self.block):
+                return axis, (*codes[:axis], size, *codes[axis + 1 :])
+        raise ValueError(
+            f"quantized codes of shape {codes} in blocks of {self.block} do not fit scales of shape {scales}. "
+            "Reshape or cut a weight before hp.quantize, or after hp.merge. If it has layers along one of its last two "
+            "axes, name them with stacked=."
+        )
+
+    def __call__(self, **parts: jax.Array) -> jax.Array:
+        codes = parts["codes"]
+        if codes.dtype != self.kind.dtype and not (jnp.issubdtype(codes.dtype, jnp.inexact) and codes.itemsize > 1):
+            raise TypeError(
+                f"a cast to {codes.dtype} has destroyed the codes of a quantized weight. "
+                "Leave it out of the cast, or change the dtype that it reads in with hp.freeze(tree, dtype=)."
+            )
+        axis, shape = self.layout(codes.shape, parts["scales"].shape)
+
+        def value(*arrays: jax.Array) -> jax.Array:
+            return self._value(dict(zip(parts, arrays, strict=True)), axis, shape[axis])
+
+        return with_spec(value, explicit_spec(codes), *parts.values())
+
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
+    def _value(self, parts: Parts, axis: int, size: int) -> jax.Array:
+        kind, codes = self.kind, parts["codes"]
+        blocks = {name: jnp.expand_dims(part, axis + 1) for name, part in parts.items()}
+        blocks["codes"] = _in_blocks(codes, axis, self.block // kind.per_entry)
+        levels, scales = kind.levels(blocks, axis + 1), blocks["scales"].astype(jnp.float32)
+        if "zero_points" in blocks:
+            levels -= blocks["zero_points"].astype(jnp.float32)
+        if "keys" in blocks:  # an update of NaN, which stock Adam makes in 8 bits, must not read as a valid code
+            scales = jnp.where(jnp.isnan(blocks["keys"]), jnp.nan, scales)
+        value = _joined(levels * scales, axis, size)
+        dtype = self.dtype if codes.dtype == kind.dtype else codes.dtype  # a map has cast the whole tree
         if dtype == "float16":  # a scale is rounded up, which can take the largest weights out of range
             value = jnp.clip(value, -65504, 65504)
         return value.astype(dtype)
 
-    def _spread(self, scales: jax.Array, size: int) -> jax.Array:
-        return jax.lax.slice_in_dim(
-            jnp.repeat(scales.astype(jnp.float32), self.block, self.axis), 0, size, axis=self.axis
-        )
+    def take(self, index: object, **parts: Param) -> jax.Array | None:
+        axis, _ = self.layout(parts["codes"].shape, parts["scales"].shape)
+        return self(**{name: part[index] for name, part in parts.items()}) if is_integers(index) and axis else None
 
-    def take(self, index: object, codes: Param, scales: Param) -> jax.Array | None:
-        return self(codes[index], scales[index]) if is_integers(index) and codes.ndim > -self.axis else None
-
-    def parts_for(self, value: jax.Array, path: str = "") -> dict[str, jax.Array]:
+    def parts_for(self, value: jax.Array, path: str = "") -> Parts:
         if isinstance(value, jax.ShapeDtypeStruct):
             parts = jax.eval_shape(self._encoded, jax.ShapeDtypeStruct(value.shape, value.dtype))[0]
         else:
@@ -89,40 +133,85 @@ class Quantized(Formula, name="quantized"):
         return {name: placed_like(part, spec_of(value), value) for name, part in parts.items()}
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _encoded(self, value: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
+    def _encoded(self, value: jax.Array) -> tuple[Parts, jax.Array]:
         """The parts, and the position of the first entry that is not finite, or -1."""
+        kind, axis = self.kind, value.ndim + self.axis
         wide = with_spec(lambda x: x.astype(jnp.float32), (), jax.lax.stop_gradient(value))
-        size, last = wide.shape[self.axis], jnp.moveaxis(jnp.abs(wide), self.axis, -1)
-        blocks = -(-size // self.block)
-        padded = jnp.pad(last, [(0, 0)] * (last.ndim - 1) + [(0, blocks * self.block - size)])
-        largest = jnp.moveaxis(padded.reshape(*last.shape[:-1], blocks, self.block).max(-1), -1, self.axis)
+        blocks = _in_blocks(wide, axis, self.block)
         # Rounded up, as some 8-bit floats turn an overflow into NaN. A block of zeros gets the smallest scale.
-        wanted = largest / float(jnp.finfo(self.code_dtype).max) * (1 + float(jnp.finfo(_SCALE).eps) / 2)
-        scales = jnp.maximum(wanted, float(jnp.finfo(_SCALE).tiny)).astype(_SCALE)
+        limits = jnp.finfo(_SCALE)
+        wanted = jnp.abs(blocks).max(axis + 1) / kind.largest * (1 + float(limits.eps) / 2)
+        scales = jnp.clip(wanted, float(limits.tiny), float(limits.max)).astype(_SCALE)
+        divisors = jnp.expand_dims(scales.astype(jnp.float32), axis + 1)
+        shrink = jnp.where(divisors > 1, 0.25, 1)  # XLA multiplies by the reciprocal, which must not underflow
+        codes = kind.rounded(blocks * shrink / (divisors * shrink))
+        parts = self.stored(_joined(codes, axis, wide.shape[axis])) | {"scales": scales}
+        if kind.zero_point is not None:
+            parts["zero_points"] = jnp.full_like(scales, kind.zero_point)
         bad = ~jnp.isfinite(wide.ravel())
-        first_bad = jnp.where(bad.any(), jnp.argmax(bad), -1) if wide.size else jnp.int32(-1)
-        return {"codes": (wide / self._spread(scales, size)).astype(self.code_dtype), "scales": scales}, first_bad
+        return parts, jnp.where(bad.any(), jnp.argmax(bad), -1) if wide.size else jnp.int32(-1)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def stored(self, codes: jax.Array) -> Parts:
+        """The parts that hold `codes`, which has the weight's shape."""
+        axis = codes.ndim + self.axis
+        parts = self.kind.stored(_in_blocks(codes, axis, self.block), axis + 1)
+        entries = -(-codes.shape[axis] // self.kind.per_entry)
+        return {name: _joined(part, axis, entries if name == "codes" else None) for name, part in parts.items()}
 
 
-def quantize(tree: T, where: Where, *, dtype: DTypeLike = jnp.float8_e4m3fn, block: int = 32) -> T:
-    """Return `tree` with each selected weight as frozen 8-bit or 4-bit floats, with a scale for each `block` of them.
+def _in_blocks(x: jax.Array, axis: int, block: int) -> jax.Array:
+    """`x` with `axis` split in two: the blocks, and the entries of each. The last block is filled up with zeros."""
+    count = -(-x.shape[axis] // block)
+    if padding := count * block - x.shape[axis]:
+        x = jnp.pad(x, [(0, padding if each == axis else 0) for each in range(x.ndim)])
+    return x.reshape(*x.shape[:axis], count, block, *x.shape[axis + 1 :])
 
-    It reads in the dtype that it had, and keeps no other rule. Of an adapted weight, the base is quantized. Blocks
-    run along the last axis, or along the one before if the last is under half a block and shorter.
-    JAX keeps a 4-bit float in a byte on a CPU.
 
-    >>> w = hp.quantize({"w": jnp.linspace(-1, 1, 64).reshape(2, 32)}, "w")["w"]
-    >>> print(w.dtype, w.parts["codes"].dtype, w.parts["scales"].shape, f"{w[0, 0]:.2f}")
-    float32 float8_e4m3fn (2, 1) -1.00
+def _joined(blocks: jax.Array, axis: int, size: int | None) -> jax.Array:
+    return jax.lax.slice_in_dim(jax.lax.collapse(blocks, axis, axis + 2), 0, size, axis=axis)
+
+
+def is_split_like(part: Shaped | Param, weight: Shape | None) -> bool:
+    """Whether a part of a Derived can take the sharding of the whole: it has its shape, or holds its packed codes."""
+    if weight is None or part.dtype != BYTE or part.ndim != len(weight):
+        return part.shape == weight
+    return all(size in (whole, -(-whole // 2)) for size, whole in zip(part.shape, weight, strict=True))
+
+
+def frozen_parts(formula: Quantized, parts: Parts, *, in_place: bool = False) -> Derived:
+    storage = "ref" if in_place else "array"
+    return Derived(formula, **{name: Param(part, frozen=True, storage=storage) for name, part in parts.items()})  # type: ignore[arg-type]
+
+
+def quantize(
+    tree: T, where: Where, *, dtype: DTypeLike = jnp.int8, block: int = 32, stacked: int | Sequence[int] = 0
+) -> T:
+    """Return `tree` with each selected weight as frozen 8-bit or 4-bit codes, with a scale for each block of them.
+
+    A quantized weight reads in the dtype that it had, and keeps no other rule. Of an adapted weight, the base is
+    quantized. Blocks run along the last axis, or along the one before if the last is under half a block and shorter.
+
+    Args:
+        tree: any tree of weights, which may be abstract.
+        where: which weights to quantize, as for `hp.wrap`.
+        dtype: `jnp.int8`, `jnp.int4`, `"nf4"`, or a signed 8-bit or 4-bit float such as `jnp.float8_e4m3fn`.
+        block: how many weights share a scale. For `jnp.int4` and `"nf4"` it is even, and at most 256.
+        stacked: the axes of layers, along which no block may run, or how many leading axes are layers. It matters
+            only if one of a weight's last two axes is such an axis.
+
+    Returns:
+        A tree like `tree`, with a `Derived` for each selected weight.
+
+    >>> tree = hp.quantize({"w": jnp.linspace(-1, 1, 64).reshape(2, 32)}, "w", dtype="nf4")
+    >>> print(tree["w"].dtype, tree["w"][0, 0], hp.summary(tree).nbytes)
+    float32 -1.0 38
     """
-    code = jnp.dtype(dtype)
-    if not (jnp.issubdtype(code, jnp.floating) and code.itemsize == 1 and jnp.finfo(code).min < 0):
-        raise TypeError(
-            f"dtype={code} is not a signed 8-bit or 4-bit float. Pass jnp.float8_e4m3fn, jnp.float8_e3m4 or "
-            "jnp.float4_e2m1fn: jax.grad refuses integers. For half precision, use hp.freeze(..., dtype=)."
-        )
+    name = _checked_name(dtype)
     if not isinstance(block, numbers.Integral) or block < 1:
         raise ValueError(f"block={block!r}, but it is the number of weights that share a scale: 1 or more.")
+    if codes_named(name).per_entry == 2 and (block % 2 or block > 2 * MAX_KEYED_BYTES):
+        raise ValueError(f"block={block}, but two {name} codes share a byte. Pass an even number up to 256.")
 
     def quantized(weight: Param | Derived, path: str) -> Derived:
         if isinstance(weight, Derived):
@@ -135,14 +224,8 @@ def quantize(tree: T, where: Where, *, dtype: DTypeLike = jnp.float8_e4m3fn, blo
             raise ValueError(f"this weight is {what}. Leave it out of `where`, or call hp.merge on it first.")
         if not weight.ndim or jnp.issubdtype(weight.dtype, jnp.complexfloating):
             raise ValueError(f"a {weight.dtype} of shape {weight.shape} cannot be quantized. Select real arrays only.")
-        is_narrow = weight.ndim > 1 and weight.shape[-1] < min(block / 2, weight.shape[-2])
-        formula = Quantized(weight.dtype.name, code.name, int(block), -2 if is_narrow else -1)
-        arrays = formula.parts_for(weight.value, path)
-        in_place = bool(refs_of(weight))
-        return Derived(
-            formula,
-            **{name: Param(x, frozen=True, storage="ref" if in_place else "array") for name, x in arrays.items()},
-        )
+        formula = Quantized.along(_block_axis(weight.shape, block, stacked), weight, name, int(block))
+        return frozen_parts(formula, formula.parts_for(weight.value, path), in_place=bool(refs_of(weight)))
 
     def at_site(site: Site) -> Derived:
         if site.must_stay_frozen:
@@ -151,3 +234,30 @@ def quantize(tree: T, where: Where, *, dtype: DTypeLike = jnp.float8_e4m3fn, blo
 
     sites = Sites(tree)
     return frameworks.linked(sites.map(at_site, selection.weights(sites, where)))
+
+
+def _checked_name(dtype: DTypeLike) -> str:
+    if isinstance(dtype, str) and dtype == "nf4":
+        return dtype
+    with contextlib.suppress(TypeError):
+        if (dtype := jnp.dtype(dtype)).name in ("int8", "int4") or is_small_float(dtype):
+            return dtype.name
+    raise TypeError(
+        f'dtype={dtype} is no kind of code. Pass jnp.int8, jnp.int4, "nf4", or a signed 8-bit or 4-bit float. '
+        "For half precision, use hp.freeze(..., dtype=)."
+    )
+
+
+def _block_axis(shape: Shape, block: int, stacked: int | Sequence[int]) -> int:
+    """Counted from the end. A short last axis would give each few weights a scale, so the one before it is taken."""
+    layers = range(stacked) if isinstance(stacked, numbers.Integral) else stacked
+    every = range(-len(shape), 0)
+    is_valid = isinstance(layers, Sequence) and all(axis in range(-len(shape), len(shape)) for axis in layers)
+    free = [axis for axis in every if axis not in [every[layer] for layer in layers]] if is_valid else []
+    if not free or (isinstance(stacked, numbers.Integral) and stacked < 0):
+        raise ValueError(
+            f"stacked={stacked!r} does not fit the shape {shape}. Pass the number of leading axes that are layers, "
+            "or a tuple of such axes, and leave one axis for the blocks."
+        )
+    is_narrow = len(free) > 1 and shape[free[-1]] < min(block / 2, shape[free[-2]])
+    return free[-2] if is_narrow else free[-1]

@@ -12,6 +12,7 @@ from flax.core import meta
 
 from .._param import Derived, Param
 from .._trees.frameworks import WRAPPERS
+from ..derived._quantize import is_split_like
 from ._box import Sliceable
 
 
@@ -62,7 +63,7 @@ def _specs_by_part(get_partition_spec: Callable[[meta.Partitioned], jax.P]) -> C
         shape = getattr(box.value, "shape", None)  # an optimizer's state lacks the frozen parts, and so a shape
 
         def spec_of(part: Param) -> jax.P:
-            return spec if part.shape == shape else jax.P()
+            return spec if is_split_like(part, shape) else jax.P()
 
         return jax.tree.map(spec_of, box, is_leaf=lambda x: isinstance(x, Param))
 

@@ -135,7 +135,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(finished, folder, tmp_path,
     resumed, before, _ = lora.main(arguments)
     assert before == finished[3]
     printed = capsys.readouterr()
-    assert "lora, float8_e4m3fn" in printed.out
+    assert "lora, int8" in printed.out
     assert "23/23" in printed.err
 
     options = lora_inputs.read(arguments)

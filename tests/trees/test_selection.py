@@ -73,7 +73,7 @@ def test_a_folded_row_says_which_layers_and_a_key_is_escaped():
 def test_a_derived_weight_has_one_row():
     params = hp.tie({"w": jnp.ones((4, 64)), "v": jnp.ones((4, 64))}, "v", to="w")
     tie, row = hp.summary(hp.lora(hp.quantize(params, "w"), "w", rank=2, key=jax.random.key(0))).rows
-    assert row.cells()[:4] == ["w", "4x64", "float32", "lora, float8_e4m3fn"]
+    assert row.cells()[:4] == ["w", "4x64", "float32", "lora, int8"]
     assert (row.total, row.trainable, row.nbytes) == (256 + 136, 136, 256 + 8 * 2 + 136 * 4)
     stack = hp.freeze(hp.lora(jnp.ones((3, 4, 4)), None, rank=2, key=jax.random.key(0), stacked=1), index=np.s_[:2])
     assert (hp.summary(stack).rows[0].rules, hp.summary(stack).pruned) == ("lora, mask", 0)

@@ -14,11 +14,12 @@ from flax import nnx
 from flax.nnx import filterlib
 from flax.nnx.variablelib import AbstractVariable, HijaxVariable
 
-from .._param import Derived
+from .._param import Derived, Param
 from .._trees import paths
 from .._trees.frameworks import BOXES, MODULES, BoxHandler
 from .._trees.sites import is_differentiable
 from . import _hijax, _ties
+from ._assignment import with_options
 from ._variable import Ruled, around, contents
 
 _STATE = (nnx.BatchStat, nnx.Cache, nnx.Intermediate, nnx.RngState, nnx.OptState, nnx.metrics.MetricState)
@@ -47,6 +48,14 @@ def _is_filter(where: object) -> bool:
     return where is ... or type(where).__module__ == filterlib.__name__
 
 
+def _with_own_flag(variable: nnx.Variable, leaf: object) -> object:
+    """`frozen=True` in the metadata of a stock variable, as evermore's have, is taken over as the rule."""
+    flag = not isinstance(variable, Ruled) and variable.get_metadata("frozen", False)
+    if not flag:
+        return leaf
+    return with_options(leaf if isinstance(leaf, Param | Derived) else Param(leaf), None, {"frozen": flag})  # type: ignore[arg-type]
+
+
 class _VariableBox(BoxHandler):
     def open(self, node: nnx.Variable) -> object:
         if not isinstance(node, nnx.Param) and not isinstance(node, Ruled):
@@ -54,7 +63,7 @@ class _VariableBox(BoxHandler):
         _hijax.check_mode(node.get_metadata())
         leaf = contents(node)
         if is_differentiable(leaf) or isinstance(leaf, Derived):
-            return leaf
+            return _with_own_flag(node, leaf)
         if any(map(is_differentiable, jax.tree.leaves(leaf))):
             raise TypeError(
                 f"this nnx.Param holds a {type(leaf).__name__} of arrays, but rules belong to one array. "
@@ -91,7 +100,9 @@ class _VariableBox(BoxHandler):
         _ties.link(tree)
 
     def candidate(self, node: nnx.Variable) -> object | None:
-        return None if isinstance(node, _STATE) or not is_differentiable(leaf := contents(node)) else leaf
+        if isinstance(node, _STATE) or not is_differentiable(leaf := contents(node)):
+            return None
+        return _with_own_flag(node, leaf)
 
     def select(self, tree: object, where: object) -> set[str] | None:
         if not _is_filter(where):

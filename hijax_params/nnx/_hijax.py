@@ -1,43 +1,19 @@
-"""NNX's own hijax mode, in which a variable is one opaque JAX value around the leaves of an ordinary one.
+"""NNX's own hijax mode, in which a stock variable is one opaque JAX value around an ordinary variable.
 
-Each method of it unflattens the ordinary variable, calls that, and takes any change of a leaf for an assignment, which
-a transform forbids. So the leaves wait in a `Packed`, where nothing touches them, and each read applies the rules.
+A variable with rules never becomes such a value, even with `hijax=True`. It would be one leaf, which arithmetic under
+`jax.tree.map` replaces by a bare array, so a solver would drop its rules at the first step. It stays a pytree node.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
-from typing import TypeVar
 
 import flax
-import jax
 from flax import nnx
-from flax.nnx import variablelib
+from flax.nnx import graphlib, variablelib
 from flax.nnx.variablelib import HijaxVariable
 
-from .. import _param as core
-from .._storage import hitype
-
-V = TypeVar("V", bound=nnx.Variable)
 _DIFFERENTIATES = "has_qdd" not in HijaxVariable.__slots__  # a variable that changes in a trace has no derivative
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Packed:
-    leaves: list[jax.Array]
-    treedef: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, param: core.Param | core.Derived) -> Packed:
-        leaves, treedef = jax.tree.flatten(param)
-        if any(map(core.refs_of, leaves)):
-            raise TypeError('a variable with hijax=True cannot hold Refs. Use another storage than "ref".')
-        return cls(list(map(hitype.unbox, leaves)), treedef)
-
-    def unpack(self) -> core.Param | core.Derived:
-        return self.treedef.unflatten(self.leaves)
 
 
 def check_mode(metadata: Mapping[str, object]) -> None:
@@ -59,14 +35,24 @@ def opened(variable: nnx.Variable) -> nnx.Variable:
     return variablelib._get_hijax_state(variable) if isinstance(variable, HijaxVariable) else variable
 
 
-def closed(variable: V) -> V:
-    """The inverse of `opened`."""
+def closed(variable: nnx.Variable) -> nnx.Variable:
+    """The inverse of `opened`, for a variable without rules."""
     return variablelib._new_hijax_from_variable(variable) if variable.hijax else variable  # type: ignore[return-value]
 
 
-def put_back(variable: nnx.Variable, changed: nnx.Variable) -> None:
-    """Give `variable` what has become of `opened(variable)`, its class included."""
-    if isinstance(variable, HijaxVariable):
-        if type(variable) is HijaxVariable:  # for a tracer, Flax raises below
-            object.__setattr__(variable, "_var_type", type(changed))
-        variablelib._set_hijax_state(variable, changed)
+def replace_variables(model: object, successors: Mapping[int, nnx.Variable]) -> None:
+    """Put each successor at every place of `model` where the variable with its id stands."""
+    for _, parent in list(nnx.iter_graph([model], graph=True)):
+        kind = graphlib.get_node_impl(parent)
+        for key, child in kind.node_dict(parent).items() if kind else ():
+            if id(child) not in successors:
+                continue
+            if child is model or not (kind and kind.set_key):
+                raise TypeError(
+                    "a stock variable with hijax=True cannot take rules in place, and this one is alone or in an "
+                    "immutable container, where it cannot be replaced. Call model = hp.wrap(model) first."
+                )
+            if isinstance(parent, nnx.Pytree):  # whose `set_key` would update the old variable
+                setattr(parent, str(key), successors[id(child)])
+            else:
+                kind.set_key(parent, key, successors[id(child)])

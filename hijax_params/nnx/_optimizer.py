@@ -20,8 +20,8 @@ from .._optimizer import OptimizerState, anatomy, optimizer
 from .._optimizer.clocks import StepCounts
 from .._param import Derived, Param, map_leaves
 from .._trees import paths as _paths
+from ._assignment import Inner, for_params
 from ._box import filtering
-from ._loading import Inner, for_params
 from ._variable import contents
 
 Ties = tuple[tuple[str, ...], ...]  # for each shared variable, all its paths

@@ -6,6 +6,7 @@ weights from bringing back what a transform changed. Two of the names are privat
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -14,44 +15,56 @@ from flax import nnx
 from flax.nnx import graphlib
 from flax.nnx.variablelib import HijaxVariable
 
-from .. import _param as core
 from . import _hijax
+from ._assignment import Inner
 from ._variable import CARRYING, Ruled, adopt, contents
 
 _stock_update = graphlib._graph_update_dynamic
 _stock_update_from_state = nnx.Variable.update_from_state
 _stock_flatten = graphlib.SplitContext.flatten
 
+# During one `nnx.update`: by the id of each stock hijax variable that gets rules, the variable to put in its place.
+_SUCCESSORS = contextvars.ContextVar[dict[int, nnx.Variable] | None]("successors", default=None)
 
-def _may_have_rules(node: Any) -> bool:
+
+def _has_rules(node: Any) -> bool:
     """It runs on each attribute of a stock model, so it avoids `isinstance`, which is Python code for a variable."""
     kind = type(node)
-    if issubclass(kind, nnx.Variable):
-        return issubclass(kind, Ruled) or type(node._raw_value) in (core.Param, core.Derived)
-    return kind is HijaxVariable
+    return issubclass(kind, Ruled) or (issubclass(kind, nnx.Variable) and isinstance(node._raw_value, Inner))
 
 
-def _load(variable: nnx.Variable, new: object) -> None:
-    ordinary = _hijax.opened(variable)
-    if isinstance(old := contents(ordinary), core.Param | core.Derived) and not (isinstance(new, Mapping) and not new):
-        adopt(ordinary, old)._load(new)
-    else:
-        _stock_update(ordinary, new)  # type: ignore[arg-type]
-    _hijax.put_back(variable, ordinary)
+def _needs_loading(variable: object, new: object) -> bool:
+    return _has_rules(variable) or (type(variable) is HijaxVariable and _has_rules(new))
+
+
+def _load(variable: Any, new: object, successors: dict[int, nnx.Variable]) -> None:
+    if type(variable) is HijaxVariable:  # an opaque value cannot take on our class
+        successors[id(variable)] = new.copy(hijax=True)  # type: ignore[attr-defined]
+    elif not isinstance(new, Mapping) or new:  # Flax passes an empty State for a variable that it has seen already
+        adopt(variable, contents(variable))._load(new)
 
 
 @functools.wraps(_stock_update)
 def _update(node: object, state: Any) -> None:
-    """One level of `nnx.update`, which adds the rules of `state` where a transform's results would replace them."""
-    if _may_have_rules(node):
-        _load(node, state)  # type: ignore[arg-type]
-        return
+    """`nnx.update` adds the rules of `state`, where a transform's results replace them. Flax calls it at each level."""
+    if (successors := _SUCCESSORS.get()) is None:
+        token = _SUCCESSORS.set(successors := {})
+        try:
+            _update(node, state)
+        finally:
+            _SUCCESSORS.reset(token)
+        return _hijax.replace_variables(node, successors) if successors else None
+    if _needs_loading(node, state):
+        return _load(node, state, successors)
     kind = graphlib.get_node_impl(node)
-    if kind and (not isinstance(node, nnx.Pytree) or any(map(_may_have_rules, vars(node).values()))):
-        children, state = kind.node_dict(node), dict(state)
-        for key in [key for key in state if _may_have_rules(children.get(key))]:
-            _load(children[key], state.pop(key))  # type: ignore[arg-type]
-    _stock_update(node, state)
+    attributes = vars(node).values() if isinstance(node, nnx.Pytree) else None  # quicker than Flax's flattening
+    if kind and (attributes is None or any(_has_rules(x) or type(x) is HijaxVariable for x in attributes)):
+        children = kind.node_dict(node)
+        if loaded := [key for key, new in state.items() if _needs_loading(children.get(key), new)]:
+            state = dict(state)
+            for key in loaded:
+                _load(children[key], state.pop(key), successors)
+    return _stock_update(node, state)
 
 
 @functools.wraps(_stock_update_from_state)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 from flax import nnx
+from flax.nnx.variablelib import VariableMeta
 from flax.typing import MISSING, Missing
 
 from .. import _param as core
@@ -23,8 +24,8 @@ from .._jax.types import T
 from .._param import OPTIONS, Value
 from .._rules.rules import Rules
 from .._storage import storage_for
-from . import _hijax, _loading
-from ._loading import Inner
+from . import _assignment, _hijax
+from ._assignment import Inner
 from ._reading import Readable
 
 R = TypeVar("R", bound="Ruled")
@@ -48,15 +49,26 @@ def _is_one_array(rules: Rules) -> bool:
     return rules.constraint is rules.bounds is None and storage_for(rules) is _ONE_ARRAY
 
 
+def _on_leaf(rules: Rules) -> Rules:
+    """In NNX's hijax mode a leaf knows its rules, as in `jax.tree.map(jax.grad(f), model)`. So it has hijax storage."""
+    return rules.replace(storage="hijax") if storage_for(rules) is _ONE_ARRAY else rules
+
+
 def _assignable(name: str) -> Any:
     def assign(self: Ruled, value: object) -> None:
-        value = _loading.assigned(self._core, value) if name == "raw" else value
+        value = _assignment.assigned(self._core, value) if name == "raw" else value
         self._change(lambda param: setattr(param, name, value), takes_derived=name == "frozen")
 
     return property(lambda self: getattr(self._core, name), assign, doc=getattr(core.Param, name).__doc__)
 
 
-class Ruled(Readable[T]):
+class _NeverOpaque(VariableMeta):
+    """Flax's metaclass would turn a new variable with `hijax=True` into an opaque value. `_hijax.py` says why not."""
+
+    __call__ = type.__call__
+
+
+class Ruled(Readable[T], metaclass=_NeverOpaque):
     """A variable with rules. It adds no slot, because a stock variable becomes one in `adopt`."""
 
     def __init__(self, value: Value, **options_and_metadata: Any) -> None:
@@ -65,16 +77,19 @@ class Ruled(Readable[T]):
         value, options = _SLOT.__get__(self), _pop_options(self._var_metadata)
         _SLOT.__delete__(self)
         is_ours = isinstance(value, Inner)
-        self._store(_loading.with_options(value, None, options) if is_ours else core.Param(value, **options))
+        self._store(_assignment.with_options(value, None, options) if is_ours else core.Param(value, **options))
 
     @classmethod
     def _new(cls, value: object, metadata: Metadata) -> Self:
         """Unflatten and `nnx.merge` come through here, so this is where the rule goes in."""
-        if not isinstance(value, (core.Param, core.Derived, _hijax.Packed)):
-            rules = metadata.get(_RULES) or Rules.of()
+        rules = metadata.get(_RULES)
+        if not isinstance(value, Inner):
+            rules = rules or Rules.of()
             if rules == _DERIVED:
-                raise _loading.parts_are_missing()
-            value = core.from_leaves(rules, (value,)) if _is_one_array(rules) else _loading.from_value(rules, value)
+                raise _assignment.parts_are_missing()
+            value = core.from_leaves(rules, (value,)) if _is_one_array(rules) else _assignment.from_value(rules, value)
+        elif metadata["hijax"] and isinstance(rules, Rules) and rules is not core.rules_of(value) is _on_leaf(rules):
+            value = core.from_leaves(rules, (core.like(value),))  # type: ignore[arg-type]
         _hijax.check_mode(metadata)
         return super()._new(value, metadata)  # type: ignore[arg-type, return-value]
 
@@ -84,29 +99,37 @@ class Ruled(Readable[T]):
         # No rule may have met a plain array on its way into this trace, and a Derived must become our own.
         if isinstance(value, Tracer | core.Derived):
             variable._store(copy.copy(variable._core))
-        return _hijax.closed(variable)
+        return variable
 
     @property
     def _core(self) -> Inner:
-        stored = _SLOT.__get__(self)
-        return stored.unpack() if type(stored) is _hijax.Packed else stored
+        return _SLOT.__get__(self)
 
     def _store(self, param: Inner) -> None:
-        if _loading.removes_a_rule(_held_by(self), param):
+        if _assignment.removes_a_rule(_held_by(self), param):
             object.__setattr__(self, "_var_metadata", _Released(self._var_metadata))
-        _SLOT.__set__(self, _hijax.Packed.of(param) if self.hijax else param)
-        self._var_metadata[_RULES] = _DERIVED if type(param) is core.Derived else core.rules_of(param)
+        _SLOT.__set__(self, param)
+        metadata, rules = self._var_metadata, core.rules_of(param)
+        metadata[_RULES] = _DERIVED if isinstance(param, core.Derived) else rules
+        # A stock variable's own flag follows the rule. One in a Ref or in parts may change unseen, so it gets no copy.
+        if metadata.pop("frozen", MISSING) is not MISSING and metadata[_RULES] is rules and rules.storage != "ref":
+            metadata["frozen"] = rules.frozen
 
     @property
     def _raw_value(self) -> Any:
-        return _as_flax_sees(_SLOT.__get__(self))
+        """The variable's child in a pytree."""
+        stored = _SLOT.__get__(self)
+        if self.hijax and isinstance(stored, core.Param):
+            rules = core.rules_of(stored)
+            return stored if _on_leaf(rules) is rules else core.from_leaves(_on_leaf(rules), (core.like(stored),))
+        return _as_flax_sees(stored)
 
     @_raw_value.setter
     def _raw_value(self, value: object) -> None:
         if isinstance(value, Inner):
             self._store(value)
-        elif isinstance(_held_by(self), Inner | _hijax.Packed):
-            self._store(_loading.with_value(self._core, value))
+        elif isinstance(_held_by(self), Inner):
+            self._store(_assignment.with_value(self._core, value))
         else:  # Flax's constructor, which has yet to shard it
             _SLOT.__set__(self, value)
 
@@ -116,9 +139,9 @@ class Ruled(Readable[T]):
 
     def _change(self, assign: Callable[[Any], None], *, takes_derived: bool = False) -> None:
         self._check_can_update()
-        param = _loading.writable(self._core)
+        param = _assignment.writable(self._core)
         if isinstance(param, core.Derived) and not takes_derived:
-            raise _loading.parts_are_missing()
+            raise _assignment.parts_are_missing()
         assign(param)
         self._store(param)
 
@@ -142,10 +165,10 @@ class Ruled(Readable[T]):
             hooked = nnx.Variable._new(value, self._var_metadata)
             hooked.set_value(value)
             value = hooked.get_raw_value()
-        value = _loading.assigned(self._core, value)
+        value = _assignment.assigned(self._core, value)
         if isinstance(index, Missing):
             self._check_can_update()
-            self._store(_loading.own(_loading.with_value(self._core, value)))
+            self._store(_assignment.own(_assignment.with_value(self._core, value)))
         elif index is ...:
             self._change(lambda param: setattr(param, "value", value))
         else:
@@ -158,21 +181,21 @@ class Ruled(Readable[T]):
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
         new = contents(variable_state)
-        self._take(new if isinstance(new, Inner) else _loading.with_value(self._core, new), variable_state)
+        self._take(new if isinstance(new, Inner) else _assignment.with_value(self._core, new), variable_state)
 
     def _load(self, source: object) -> None:
         """What `nnx.update` does: it takes the numbers, and removes no rule unless it was taken off `source`."""
         new = contents(source) if isinstance(source, nnx.Variable) else source
         if not isinstance(new, Inner):
-            new = _loading.with_value(self._core, new)
+            new = _assignment.with_value(self._core, new)
         elif not isinstance(getattr(source, "_var_metadata", None), _Released):
-            new = _loading.with_rules_added(self._core, new)
+            new = _assignment.with_rules_added(self._core, new)
         self._take(new, source if isinstance(source, nnx.Variable) else self)
 
     def _take(self, param: Inner, like: nnx.Variable) -> None:
         if like is not self:
             self._var_metadata = like.get_metadata() | {"hijax": self.hijax, "ref": False}
-        self._store(_loading.own(param))
+        self._store(_assignment.own(param))
 
     def copy_from(self, other: nnx.Variable) -> None:
         if type(other) is not type(self):
@@ -187,21 +210,21 @@ class Ruled(Readable[T]):
             options = _pop_options(self._var_metadata)
         finally:
             self._var_metadata.update(namesakes)
-        self._store(_loading.with_options(self._core, None, options))
+        self._store(_assignment.with_options(self._core, None, options))
 
     def copy(self, value: Value | Missing = MISSING, *, _copy_ref: bool = True, **updates: Any) -> Self:  # type: ignore[override]
         """A new variable, with another `value` or `raw`, other options or other metadata, and the rest as here."""
         param, options = self._core, _pop_options(updates)
         if _copy_ref:
-            param = _loading.with_new_refs(param)
+            param = _assignment.with_new_refs(param)
         if "raw" in updates:
             options["raw"] = updates.pop("raw")
         if options:
-            param = _loading.with_options(param, None if isinstance(value, Missing) else value, options)
+            param = _assignment.with_options(param, None if isinstance(value, Missing) else value, options)
         elif isinstance(value, Inner):
-            param = _loading.with_rules_added(param, value)
+            param = _assignment.with_rules_added(param, value)
         elif not isinstance(value, Missing):
-            param = _loading.with_value(param, value)
+            param = _assignment.with_value(param, value)
         return _successor(type(self), self._core, param, self._var_metadata | updates)
 
     replace = to_state = copy  # type: ignore[assignment]
@@ -213,7 +236,7 @@ class Ruled(Readable[T]):
     def _shown(self) -> nnx.Variable:
         value, metadata = _as_flax_sees(self._core), _without_rules(self._var_metadata)
         if not isinstance(value, Inner):  # which prints its own options
-            metadata |= _loading.given(core.rules_of(self._core).fields())
+            metadata |= _assignment.given(core.rules_of(self._core).fields())
         return _STOCK_TYPES.get(type(self), nnx.Param)._new(value, metadata)
 
 
@@ -278,11 +301,10 @@ def around(like: nnx.Variable, leaf: object) -> nnx.Variable:
 
 def _successor(kind: type[R], old: Inner, new: Inner, metadata: Metadata) -> R:
     """A variable around `new`, which knows if that has lost a rule of `old`."""
-    if _loading.removes_a_rule(old, new):
+    if _assignment.removes_a_rule(old, new):
         metadata = _Released(metadata)
-    # A tie has no leaf, and Flax has no gradient for a hijax variable without one.
-    metadata["hijax"] &= not (isinstance(new, core.Derived) and isinstance(new.fn, core.Tie))
-    return _hijax.closed(kind._new(_loading.own(new), metadata))
+    metadata.pop(_RULES, None)
+    return kind._new(_assignment.own(new), metadata)
 
 
 def _restored(stock: type[nnx.Variable], param: Inner, metadata: Metadata) -> Ruled:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optimistix as optx
 import pytest
 from flax import nnx
 from helpers import KINDS, F, T, close, equal
@@ -87,9 +88,41 @@ def test_the_optimizer_follows_assignments_to_hijax_variables(hijax, kind):
     close([*model.kernel[...], model.bias[...]], [[0.9, 1], [0.8, 1], [-0.1, -0.1]])
 
 
-def test_the_core_optimizer_refuses_hijax_variables(hijax):
-    with pytest.raises(TypeError, match="'bias' is a hijax value.*nnx.Optimizer"):
-        hp.optimizer(MOMENTUM).init(layer())
+def test_the_core_optimizer_steps_a_model_in_hijax_mode(hijax):
+    model, tx = layer(), hp.optimizer(MOMENTUM)
+    model = optax.apply_updates(model, tx.update(jax.grad(loss)(model), tx.init(model), model)[0])
+    assert model.bias.hijax and model.bias.frozen and model.kernel.storage == "array"
+    close(model.kernel[...], [[0.9, 1], [0.8, 1]])
+
+
+def test_a_leaf_has_its_rules_and_the_result_of_a_map_keeps_them(hijax, run):
+    params = {"a": hpx.Param(0.0, frozen=True), "b": hpx.Param(0.0, hook=hp.hooks.scale(3.0))}
+    slopes = run(lambda params: jax.tree.map(jax.grad(jnp.sin), params))(params)
+    equal([slopes["a"][...], slopes["b"][...]], [0, 3])
+    assert jax.tree.structure(slopes) == jax.tree.structure(params)
+
+
+@pytest.mark.parametrize("container", [dict, Holder])
+def test_a_solver_keeps_a_frozen_variable(hijax, container):
+    def residual(model, _):
+        model = vars(model) if container is Holder else model
+        return (model["a"][...] * model["c"][...] - 3) ** 2
+
+    start = hp.freeze(container(a=nnx.Param(jnp.array(1.0)), c=nnx.Param(jnp.array(2.0))), "c")
+    best = optx.minimise(residual, optx.GradientDescent(0.05, 1e-6, 1e-6), start).value
+    best = vars(best) if container is Holder else best
+    close([best["a"][...], best["c"][...]], [1.5, 2], 1e-4)
+    assert best["c"].frozen
+
+
+def test_a_flag_set_inside_a_transform_comes_back(hijax):
+    def freezing(model):
+        model.kernel.frozen = True
+        return loss(model)
+
+    model = layer()
+    assert not nnx.state(nnx.jit(nnx.grad(freezing))(model))["kernel"].raw.any()
+    assert model.kernel.frozen
 
 
 def test_a_whole_step_compiles_on_ordinary_variables(hijax):
@@ -107,13 +140,14 @@ def test_a_whole_step_compiles_on_ordinary_variables(hijax):
 
 def test_hijax_variables_take_and_keep_rules_when_loading(hijax, tmp_path):
     model = Holder(w=nnx.Param(jnp.zeros(2)))
+    model.z = Holder(shared=model.w)
     hp.save(tmp_path / "model", masked("dynamic"))
-    nnx.update(model, nnx.state(hp.load(tmp_path / "model", like=model)))
+    nnx.update(model, nnx.state(hp.load(tmp_path / "model", like=masked())))
     nnx.update(model, {"w": jnp.array([2.0, 3.0])})
-    assert model.w.hijax and hp.summary(model).trainable == 1
+    assert model.w.hijax and model.z.shared is model.w and hp.summary(model).trainable == 1
     equal(jax.grad(lambda model: jnp.sum(model.w[...] ** 3))(model).w.raw, [12, 0])
-    with pytest.raises(TypeError, match="at 'w'.*cannot hold Refs"):
-        hp.wrap(model, storage="ref")
+    with pytest.raises(TypeError, match="cannot take rules in place"):
+        nnx.update(nnx.Param(jnp.zeros(2)), model.w)
 
 
 def test_the_code_of_the_docs_runs_in_tree_mode(tmp_path, monkeypatch):

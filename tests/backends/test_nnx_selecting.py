@@ -130,3 +130,67 @@ def test_labels_take_filters_under_the_optimizer(where):
     model.late.frozen = False
     nnx.jit(lambda model, optimizer: optimizer.update(model, dict.fromkeys(["w", "a", "late"], 1.0)))(model, optimizer)
     equal([model.w[...], model.a[...], model.late[...]], [0.5, 0.75, 0.5])
+
+
+# A variable with a flag of its own
+
+
+class Nuisance(nnx.Variable):
+    """As evermore's parameters are made."""
+
+    def __init__(self, value, frozen=False):
+        super().__init__(jnp.array(value))
+        self.set_metadata(frozen=frozen)
+
+
+def flagged_param(value, frozen=False):
+    return nnx.Param(jnp.array(value), frozen=frozen)
+
+
+def flags_of(variable):
+    return {variable.frozen, variable.get_metadata("frozen"), hp.unwrap(variable).frozen}
+
+
+@pytest.mark.parametrize(("make", "where"), [(Nuisance, Nuisance), (flagged_param, None)])
+def test_wrap_takes_over_a_flag_in_the_metadata(make, where):
+    model = hp.wrap({"fixed": make(2.0, frozen=True), "free": make(3.0)}, where, bounds=(0, 5))
+    grads = jax.grad(lambda model: model["fixed"] * model["free"])(model)
+    equal([grads["fixed"].raw, grads["free"].raw], [0, 2])
+    assert (flags_of(model["fixed"]), flags_of(model["free"])) == ({True}, {False})
+    assert hp.ravel(model)[0].tolist() == [3]
+
+
+def assigned(variable, flag):
+    variable.frozen = flag
+
+
+def updated(variable, flag):
+    nnx.update(variable, hp.wrap(variable, frozen=flag))
+    nnx.update(variable, Nuisance(7.0, frozen=not flag))  # just weights
+
+
+@pytest.mark.parametrize("flag", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        assigned,
+        nnx.jit(assigned, static_argnums=1),
+        updated,
+        lambda variable, flag: variable.set_metadata(frozen=flag),
+        lambda variable, flag: variable.replace(frozen=flag),
+        lambda variable, flag: (hp.freeze if flag else hp.unfreeze)(variable),
+        lambda variable, flag: hp.wrap(Nuisance(1.0, frozen=not flag), Nuisance, frozen=flag),
+    ],
+    ids=["assignment", "in jit", "update", "set_metadata", "replace", "tree function", "option"],
+)
+def test_the_metadata_follows_the_rule(change, flag):
+    variable = hp.wrap(Nuisance(1.0, frozen=not flag), Nuisance)
+    changed = change(variable, flag)
+    variable = variable if changed is None else changed
+    assert flags_of(variable) == {flag}
+    assert jax.grad(lambda variable: 1 * variable)(variable).raw == (not flag)
+
+
+def test_a_flag_that_can_change_unseen_has_no_copy_in_the_metadata():
+    variable = hp.wrap(Nuisance(1.0, frozen=True), Nuisance, storage="ref")
+    assert variable.frozen and not variable.has_metadata("frozen")

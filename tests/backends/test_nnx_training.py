@@ -253,13 +253,9 @@ def test_wrt_selects_and_other_variables_stay():
         hpx.Optimizer(model, MOMENTUM, wrt=nnx.Intermediate)
 
 
-def test_frozen_as_metadata_of_a_stock_variable_is_no_rule():
-    model = Holder(w=nnx.Param(jnp.ones(2), frozen=True))
+def test_the_optimizer_refuses_a_stock_variable_whose_flag_was_not_taken_over():
     with pytest.raises(TypeError, match=r"no effect.*hp.freeze\(model, 'w'\)"):
-        hpx.Optimizer(model, MOMENTUM)
-    w = hp.unfreeze(model).w
-    w.set_metadata(note="new")
-    assert not w.frozen and w.get_metadata("frozen")
+        hpx.Optimizer(Holder(w=nnx.Param(jnp.ones(2), frozen=True)), MOMENTUM)
 
 
 def test_a_failed_update_changes_nothing():

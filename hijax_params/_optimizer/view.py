@@ -34,7 +34,7 @@ from .._rules.rules import NOTHING, Rules
 from .._storage import storage_for
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
-from .._trees.sites import Site, Sites, open_node
+from .._trees.sites import Site, Sites, is_param, open_node
 
 # Not None, which some of optax takes for a leaf. Not `optax.MaskedNode`, which costs each jitted step a Python call.
 ABSENT = ()
@@ -58,7 +58,7 @@ class View:
         self._as_stored = as_stored
         self.sites = Sites(one_copy(params))
         self.treedef = self.sites.treedef
-        _refuse_opaque(self.sites)
+        _refuse_stock_variables(self.sites)
         _refuse_shared(self.sites)
         self.names = _names([site.path for site in self.sites.all])
         self.arrays: list[Any] = [None] * len(self.sites.all)
@@ -238,12 +238,12 @@ def _trained(param: Param) -> tuple[jax.Array | None, Booleans | None]:
     return trained(param), None if storage_for(rules_of(param)).packs_trainable else trainable
 
 
-def _refuse_opaque(sites: Sites) -> None:
+def _refuse_stock_variables(sites: Sites) -> None:
     for site in sites.parameters:
-        if isinstance(site.leaf, Param) and any(jax.tree_util.all_leaves([x.node]) for x in (site, *site.owners)):
+        if isinstance(site.leaf, Param) and not is_param(site.node):
             raise TypeError(
-                f"the variable at {site.path!r} is a hijax value, which optax.apply_updates would replace by an array "
-                "without rules. Use hijax_params.nnx.Optimizer, or nnx.with_vars(model, hijax=False)."
+                f"the stock variable at {site.path!r} has frozen=True in its metadata or holds an hp.Param, and its "
+                "update could not be added to it. Convert it first, with model = hp.wrap(model)."
             )
 
 

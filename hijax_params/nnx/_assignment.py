@@ -29,6 +29,7 @@ from .._param import (
 from .._rules.hold import refuse_derivative
 from .._rules.rules import Rules
 from .._storage import storage_for
+from ..derived._quantize import is_split_like
 
 Inner = Param | Derived  # what a variable with rules holds
 _NUMBERS = (jax.Array, np.ndarray, np.number, int, float, complex, list)
@@ -99,10 +100,10 @@ def _with_parts_from(derived: Derived, value: object) -> Derived:
         """A part of another shape is laid out as it is now, or else is on every device."""
         sharding = getattr(leaf, "sharding", None)
         if isinstance(value, jax.P):
-            return value if leaf.shape == derived.shape else getattr(sharding, "spec", jax.P())
+            return value if is_split_like(leaf, derived.shape) else getattr(sharding, "spec", jax.P())
         if value is not None and isinstance(value.sharding, jax.NamedSharding):
             whole = value.sharding.update(spec=jax.P())
-            sharding = value.sharding if leaf.shape == derived.shape else sharding or whole
+            sharding = value.sharding if is_split_like(leaf, derived.shape) else sharding or whole
         return None if value is None else jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     return for_params(lambda param: map_leaves(describing, param), derived)

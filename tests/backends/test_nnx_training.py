@@ -256,6 +256,8 @@ def test_wrt_selects_and_other_variables_stay():
 def test_the_optimizer_refuses_a_stock_variable_whose_flag_was_not_taken_over():
     with pytest.raises(TypeError, match=r"no effect.*hp.freeze\(model, 'w'\)"):
         hpx.Optimizer(Holder(w=nnx.Param(jnp.ones(2), frozen=True)), MOMENTUM)
+    with pytest.raises(TypeError, match=r"'w' has frozen=True.*hp.wrap"):
+        hp.optimizer(MOMENTUM).init(Holder(w=nnx.Param(jnp.ones(2), frozen=True)))
 
 
 def test_a_failed_update_changes_nothing():

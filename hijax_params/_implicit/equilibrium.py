@@ -36,6 +36,7 @@ def fixed_point(
     tol: float | None = None,
     atol: float = 0.0,
     max_steps: int = 4096,
+    truncate: bool = False,
     solver: Solver[T] | None = None,
     linear_solver: Solver[T] | str | None = None,
     has_aux: bool = False,
@@ -46,6 +47,7 @@ def fixed_point(
     Derivatives exist at any order and in both modes, and their memory does not grow with the number of steps. If
     this solve or the linear solve of a derivative does not converge, it raises a RuntimeError, also under `jit`.
     If `fn` assigns to a Ref, each step sees the old contents, and the assignment happens once, at the solution.
+    The matrix products in `fn` run at the highest precision, unless you have chosen one.
 
     Args:
         fn: from a pytree like `z0` to another. It is traced, as under `jax.jit`.
@@ -54,12 +56,16 @@ def fixed_point(
             of the dtype, and goes on towards `eps` while that helps.
         atol: for a leaf whose solution is zero.
         max_steps: the most calls of `fn` in one solve.
+        truncate: stop this solve and those of its derivatives at `max_steps`, and use what they have. Nothing raises.
         solver: `solver(fn, z0) -> z`, in the place of plain iteration. Its answer is checked against `tol`.
         linear_solver: for derivatives: "iteration", "gmres" or `linear_solver(matvec, b) -> u`. The default is
             "iteration", or "gmres" with your own `solver`, since that may find a point that iteration cannot.
         has_aux: `fn` returns `(z, aux)` and so does this, with `aux` from the solution.
         return_info: never raise, and return `(result, info)` with `info.converged`, `.steps` and `.residual`.
-            A derivative whose linear solve fails is then NaN.
+            A derivative whose linear solve fails is then NaN, unless `truncate` is set.
+
+    Returns:
+        `z`, or `(z, aux)` with `has_aux`. With `return_info`, a pair of that and `info`.
 
     >>> solution = lambda a: hp.fixed_point(lambda z: a * z + 1, 0.0)
     >>> print(f"{solution(0.5):.4f} {jax.grad(solution)(0.5):.4f} {jax.hessian(solution)(0.5):.4f}")
@@ -90,6 +96,8 @@ def fixed_point(
 
     def solve(matvec: Callable[[T], T], b: T) -> T:
         u, info = solve_linear(matvec, b, limits, method)
+        if truncate:
+            return u
         if return_info:
             return jax.tree.map(lambda x: jnp.where(info.converged, x, jnp.nan), u)
         return checked(u, info, "the linear solve for the derivative of fixed_point", _LINEAR_ADVICE)
@@ -106,7 +114,7 @@ def fixed_point(
 
     defect = functools.partial(_defect, functools.partial(body.main, lifted.values))
     z = jax.lax.custom_root(defect, solution, lambda _, z: z, tangent_solve)
-    if not return_info:
+    if not (truncate or return_info):
         z = checked(z, info, "fixed_point", _ADVICE)
 
     result: object = z
@@ -119,7 +127,7 @@ def fixed_point(
 
 _ADVICE = (
     "Plain iteration needs `fn` to be a contraction. Raise max_steps or tol, set atol if the solution is zero, pass "
-    "solver=, or pass return_info=True to get the last iterate."
+    "solver=, or pass truncate=True to go on with the last iterate."
 )
 _LINEAR_ADVICE = (
     "If the Jacobian of `fn` at the solution has an eigenvalue of 1, or is not finite, there is no derivative. "

@@ -145,8 +145,10 @@ def solve_linear(matvec: Callable[[T], T], b: T, limits: Limits, solver: Solver[
         by_leaf = _worst(jax.tree.map(limits.relative, remainder, scales))
         return jax.tree.map(jnp.add, u, remainder), jnp.maximum(residual, jnp.where(is_regular, by_leaf, 0))
 
+    restart = min(_RESTART, limits.max_steps)
+
     def gmres_cycle(u: T) -> tuple[T, jax.Array]:
-        u = gmres(matvec, b, u, tol=limits.eps, restart=_RESTART, maxiter=1, solve_method="incremental")[0]
+        u = gmres(matvec, b, u, tol=limits.eps, restart=restart, maxiter=1, solve_method="incremental")[0]
         return u, measured(u)[1]
 
     if solver == "iteration":
@@ -154,7 +156,7 @@ def solve_linear(matvec: Callable[[T], T], b: T, limits: Limits, solver: Solver[
         if len(jax.tree.leaves(b)) > 1:  # a leaf that is all rounding error never settles, and that is no failure
             info = info._replace(converged=info.converged | (measured(u)[1] <= limits.tol))
     elif solver == "gmres":
-        u, info = _iterate(gmres_cycle, b, dataclasses.replace(limits, max_steps=-(-limits.max_steps // _RESTART)))
+        u, info = _iterate(gmres_cycle, b, dataclasses.replace(limits, max_steps=limits.max_steps // restart))
         info = info._replace(steps=None)
     else:
         assert callable(solver)

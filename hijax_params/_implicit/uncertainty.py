@@ -16,7 +16,7 @@ from .._jax.dtypes import at_least_32_bits
 from .._jax.precision import highest_precision
 from .._jax.runtime_error import raise_if
 from .._jax.types import T
-from .._param import Param, by_value
+from .._param import Param, by_value, rules_of
 from .._trees.sites import Site, Sites
 from .._trees.vectors import Unravel, ravel
 from ..constraints import Constraint
@@ -44,12 +44,19 @@ class _Tangent(Constraint):
 def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     """Return the inverse Hessian of `nll(tree)` over the trainable entries, in the units of `.value`.
 
-    `nll` is a negative log-likelihood, such as half a chi-square, and `tree` should be at its minimum. Row `i` belongs
-    to `hp.ravel(tree)[1].entries[i]`. Held entries count as known exactly. Hooks are ignored.
+    Held entries count as known exactly, and hooks are ignored. Matrix products run at the highest precision, unless
+    you have chosen one. Under `jit` an error comes inside JAX's own runtime error, and the result is NaN.
 
-    A Hessian that is singular, indefinite or not finite raises `np.linalg.LinAlgError`, which names the parameters
-    involved. Under `jit` the same message comes in JAX's own runtime error, where the backend passes it on, and
-    the result is NaN.
+    Args:
+        nll: a negative log-likelihood, such as half a chi-square.
+        tree: the parameters, at the minimum of `nll`.
+
+    Returns:
+        A square array, whose row `i` belongs to `hp.ravel(tree)[1].entries[i]`.
+
+    Raises:
+        ValueError: if a value is outside its bounds.
+        np.linalg.LinAlgError: if the Hessian is singular, indefinite or not finite. It names the parameters involved.
 
     >>> fit = {"mean": 1.0, "offset": hp.Param(0.0, frozen=True)}
     >>> print(hp.covariance(lambda p: ((p["mean"] + p["offset"] - 1) / 0.5) ** 2 / 2, fit))
@@ -71,8 +78,16 @@ def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
             [entry for entry, dtype in zip(unravel.entries, unravel.dtypes, strict=True) if dtype.kind == "c"]
         )
         raise TypeError(f"covariance needs real parameters, not the complex {names}. Fit the two parts separately.")
+
+    def if_within_bounds(result: jax.Array) -> jax.Array:
+        advice = "Give the solver `unravel.bounds`, or fit over hp.ravel(tree, unbounded=True)."
+        for site in params:
+            if bounds := rules_of(site.leaf).bounds:
+                result = bounds.checked(site.leaf.raw, result, _names([(site.path, ())]), advice)
+        return result
+
     if not raw.size:
-        return jnp.zeros((0, 0), raw.dtype)
+        return if_within_bounds(jnp.zeros((0, 0), raw.dtype))
 
     def objective(raw: jax.Array, unravel: Unravel[T] = unravel) -> jax.Array:
         result = jnp.asarray(nll(unravel(raw)))
@@ -83,7 +98,7 @@ def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     def slopes(raw: jax.Array) -> jax.Array:  # a constraint acts on each entry alone
         return jax.jvp(raveled(lambda constraint: constraint)[1].values, (raw,), (jnp.ones_like(raw),))[1]
 
-    hessian = jax.hessian(objective)(raw)
+    hessian = if_within_bounds(jax.hessian(objective)(raw))
     slope, bend, gradient = jnp.ones_like(raw), jnp.zeros_like(raw), jnp.zeros_like(raw)
     if any(site.leaf.constraint for site in params):
         slope, bend = jax.lax.stop_gradient(jax.jvp(slopes, (raw,), (jnp.ones_like(raw),)))

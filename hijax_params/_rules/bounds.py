@@ -82,26 +82,36 @@ class Bounds:
         lo, hi = self.ends(value)
         if isinstance(value, jax.ShapeDtypeStruct):
             return value
+        with _eagerly_if_known(value), jax.numpy_rank_promotion("allow"):
+            # The difference is a rounding error, so it has no derivative.
+            inside = value + jax.lax.stop_gradient(jnp.clip(value, lo, hi) - value)
+            inside = jnp.where((value < lo) | (value > hi), inside, value)
+            return self.checked(value, inside, "the value", "Start inside them, or on one.")
+
+    def outside(self, value: jax.Array) -> jax.Array:
+        """The entries of `value` that are NaN, or outside by more than the rounding of an end."""
+        lo, hi = (np.array(end, ndmin=value.ndim) for end in self._nearest(value.dtype))
+        return ~((value >= lo) & (value <= hi))
+
+    def checked(self, value: jax.Array, result: jax.Array, subject: str, advice: str) -> jax.Array:
+        """Return `result`, or raise if an entry of `value` is outside. Compiled code raises when it runs."""
 
         def error(outside: np.ndarray, value: np.ndarray) -> ValueError:
             index, entry = _first(outside)
             ends = tuple(float(np.broadcast_to(end, outside.shape)[index]) for end in self.pair)
-            return ValueError(
-                f"the value{entry} is {value[index]!s}, which is outside its bounds {ends}. "
-                "Start inside them, or on one."
-            )
+            return ValueError(f"{subject}{entry} is {value[index]!s}, which is outside its bounds {ends}. {advice}")
 
-        known = contextlib.nullcontext() if isinstance(value, Tracer) else jax.ensure_compile_time_eval()
-        with known, jax.numpy_rank_promotion("allow"):
-            near_lo, near_hi = self._nearest(value.dtype)
-            outside = ~((value >= near_lo) & (value <= near_hi))
-            # The difference is a rounding error, so it has no derivative.
-            inside = value + jax.lax.stop_gradient(jnp.clip(value, lo, hi) - value)
-            inside = jnp.where((value < lo) | (value > hi), inside, value)
-            return raise_if(outside.any(), error, (outside, value), inside)
+        with _eagerly_if_known(value):
+            outside = self.outside(value)
+            return raise_if(outside.any(), error, (outside, value), result)
 
     def __repr__(self) -> str:
         return f"(arrays of shape {self.shape})" if self.shape else repr(tuple(map(float, self.pair)))
+
+
+def _eagerly_if_known(value: jax.Array) -> contextlib.AbstractContextManager[object]:
+    """A value that a traced function only closes over is checked at once, and leaves no check in the program."""
+    return contextlib.nullcontext() if isinstance(value, Tracer) else jax.ensure_compile_time_eval()
 
 
 def _first(flags: np.ndarray) -> tuple[Shape, str]:

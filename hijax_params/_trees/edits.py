@@ -18,6 +18,7 @@ from .._rules.formula import Formula
 from .._rules.rules import as_flag
 from . import paths as _paths
 from . import selection
+from .mapping import unwrapped_raw
 from .reading import Reader, with_tie_types
 from .sites import Site, Sites, Where
 
@@ -169,7 +170,7 @@ def unwrap(tree: T, *, raw: bool = False) -> T:
 def _raw(leaf: object) -> object:
     if isinstance(leaf, Derived):
         return {name: _raw(part) for name, part in leaf.parts.items()}
-    return leaf.raw if isinstance(leaf, Param) else leaf
+    return unwrapped_raw(leaf) if isinstance(leaf, Param) else leaf
 
 
 def partition(tree: T) -> tuple[T, T]:

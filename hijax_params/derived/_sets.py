@@ -37,6 +37,10 @@ class _Simplex(Formula, name="simplex"):
     def __call__(self, logits: jax.Array) -> jax.Array:
         return jax.nn.softmax(jnp.pad(logits, [(0, 0)] * (logits.ndim - 1) + [(0, 1)]))
 
+    def log_det(self, logits: jax.Array) -> jax.Array:
+        """Of the map to all entries of the value but the last, for `unravel.log_det`."""
+        return jnp.sum(jax.nn.log_softmax(jnp.pad(logits, [(0, 0)] * (logits.ndim - 1) + [(0, 1)])))
+
     def parts_for(self, value: ArrayLike) -> dict[str, jax.Array]:
         x, tolerance = _start(value, 1, "simplex")
         is_inside = jnp.all(x > 0, -1) & (jnp.abs(x.sum(-1) - 1) <= tolerance)
@@ -73,6 +77,14 @@ class _PositiveDefinite(Formula, name="positive_definite"):
         factor = jnp.zeros((*lower.shape[:-1], size, size), lower.dtype).at[..., rows, columns].set(entries)
         return jnp.matmul(factor, factor.mT, precision="highest")
 
+    def log_det(self, lower: jax.Array) -> jax.Array:
+        """Of the map to the lower triangle of the value, for `unravel.log_det`."""
+        size = math.isqrt(2 * lower.shape[-1])
+        log_diagonal = lower[..., np.flatnonzero(np.equal(*np.tril_indices(size)))]
+        # The product has the determinant `prod(2 * L[i, i] ** (size - i))`, and `exp` adds one to each power.
+        powers = np.broadcast_to(size + 1 - np.arange(size), log_diagonal.shape).astype(lower.dtype)
+        return jnp.sum(powers * log_diagonal + math.log(2))
+
     def parts_for(self, value: ArrayLike) -> dict[str, jax.Array]:
         x, tolerance = _start(value, 2, "positive_definite")
         message = "the matrix is not symmetric and positive definite. Start from x @ x.T plus a little of the identity."
@@ -84,6 +96,9 @@ class _PositiveDefinite(Formula, name="positive_definite"):
         lower = jnp.where(on_diagonal, jnp.log(jnp.where(on_diagonal, entries, 1)), entries).astype(x.dtype)
         is_symmetric = jnp.abs(x - x.mT) <= tolerance * jnp.max(jnp.abs(x))
         return {"lower": _checked(is_symmetric.all() & jnp.isfinite(lower), message, lower)}
+
+
+SETS = (_Simplex, _Orthogonal, _PositiveDefinite)
 
 
 def simplex(x: ArrayLike) -> Derived:

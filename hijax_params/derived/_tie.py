@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from .._jax.tracing import Tracer
 from .._jax.types import T
-from .._param import Derived, Tie
+from .._param import Derived, Param, Tie, pattern_of
 from .._trees import frameworks
 from .._trees import paths as _paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
+from ._sets import SETS
 
 
 def tie(tree: T, path: str, *, to: str, fn: Callable[[jax.Array], jax.Array] | None = None) -> T:
@@ -20,6 +23,18 @@ def tie(tree: T, path: str, *, to: str, fn: Callable[[jax.Array], jax.Array] | N
 
     The tie has no leaf, so it survives `jit`, and its gradient goes to its target. `unwrap`, `specialize`, `ravel` and
     the backends resolve it. A direct read raises.
+
+    Args:
+        tree: a tree that has both parameters.
+        path: the parameter to replace. From now on it obeys the rules of its target.
+        to: the path of the target.
+        fn: from the target's value to this one's.
+
+    Returns:
+        A new tree.
+
+    Raises:
+        ValueError: if the parameter at `path` has a rule that the target would not keep for it.
 
     >>> params = hp.tie({"embed": jnp.ones((3, 2)), "head": jnp.zeros((2, 3))}, "head", to="embed", fn=jnp.transpose)
     >>> print(jax.grad(lambda params: hp.unwrap(params)["head"][0].sum())(params)["embed"][0])
@@ -36,6 +51,12 @@ def tie(tree: T, path: str, *, to: str, fn: Callable[[jax.Array], jax.Array] | N
         if np.shape(new) != old.shape:
             hint = "fn=jnp.transpose" if np.shape(new) == old.shape[::-1] else "an fn that gives this shape"
             raise ValueError(f"it has shape {old.shape}, but {target.path!r} gives {np.shape(new)}. Pass {hint}.")
+        if lost := _lost_rules(Reader(sites), site, target, fn):
+            raise ValueError(
+                f"a tie obeys only the rules of its target, so tying it to {target.path!r} would drop its "
+                f"{' and '.join(lost)}. Give the target a rule that covers both, and remove this one with hp.wrap or "
+                "hp.unfreeze. To freeze or adapt a model, tie first."
+            )
         return Derived(Tie(site.path, target.path, fn, new.shape, new.dtype.name))
 
     if source.identity == target.identity and source is not target:
@@ -48,6 +69,56 @@ def tie(tree: T, path: str, *, to: str, fn: Callable[[jax.Array], jax.Array] | N
     # This finds a cycle, and a tie whose target was a part of what has been replaced.
     jax.eval_shape(lambda: [np.ndim(Reader(new_sites).value(site)) for site in new_sites.derived if site.is_tie])
     return frameworks.linked(result)
+
+
+def _lost_rules(reader: Reader, source: Site, target: Site, fn: object) -> list[str]:
+    """The rules of `source` that its value could break once it is `fn` of the value of `target`."""
+    if source.is_tie or source.identity == target.identity:
+        return []
+    target_params = [site.param for site in reader.sources(target)]
+    is_still = all(param.frozen is True for param in target_params)
+    if isinstance(source.leaf, Derived):
+        if fn is None and jax.tree.structure(source.leaf) == jax.tree.structure(target.leaf):
+            return []
+        parts = [site.param for site in reader.sources(source)]
+        lost = {
+            "frozen flag": all(part.frozen is True for part in parts) and not is_still,
+            "constraint": isinstance(source.leaf.fn, SETS) or any(part.constraint for part in parts),
+            "bounds": any(part.bounds for part in parts),
+            "hook": any(part.hook for part in parts),
+            "mask": any(part.mask is not None for part in parts) and not is_still,
+        }
+    else:
+        # Of any other function, it is not known what it does to an entry or to an interval.
+        is_move = target.is_parameter and (fn is None or fn is jnp.transpose)
+        ours, theirs = source.param, target.param if is_move else None
+        move: Callable[[np.ndarray], np.ndarray] = np.asarray if fn is None else np.transpose
+        holds_as_much = is_still or _holds_as_much(theirs, ours, move)
+        lost = {
+            "frozen flag" if ours.frozen is True else "mask": not holds_as_much,
+            "constraint": ours.constraint is not None and (theirs is None or theirs.constraint != ours.constraint),
+            "bounds": not _bounds_as_tightly(theirs, ours, move),
+            "hook": ours.hook is not None and any(param.hook != ours.hook for param in target_params),
+        }
+    return [name for name, is_lost in lost.items() if is_lost]
+
+
+def _holds_as_much(theirs: Param | None, ours: Param, move: Callable[[np.ndarray], np.ndarray]) -> bool:
+    if pattern_of(ours) is None:
+        return True
+    if isinstance(ours.trainable, Tracer) or (theirs is not None and isinstance(theirs.trainable, Tracer)):
+        return False
+    moving = True if theirs is None else move(np.asarray(theirs.trainable))
+    return not np.any(moving & ~np.asarray(ours.trainable))
+
+
+def _bounds_as_tightly(theirs: Param | None, ours: Param, move: Callable[[np.ndarray], np.ndarray]) -> bool:
+    if ours.bounds is None:
+        return True
+    if theirs is None or theirs.bounds is None:
+        return False
+    lo, hi = (move(np.broadcast_to(end, theirs.shape)) for end in theirs.bounds)
+    return bool(np.all((lo >= ours.bounds[0]) & (hi <= ours.bounds[1])))
 
 
 def _one(sites: Sites[T], path: str, name: str) -> Site:

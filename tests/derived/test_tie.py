@@ -121,3 +121,43 @@ def test_in_a_stack_of_trees_each_member_is_tied_on_its_own(run):
     ensemble = jax.tree.map(lambda x: jnp.stack([x, -x]), tied())
     equal(run(hp.unwrap)(ensemble)["head"], [TABLE.T, -TABLE.T])
     equal(run(hp.specialize(lambda tree: tree["head"]))(ensemble), [TABLE.T, -TABLE.T])
+
+
+POSITIVE, DOUBLE = hp.constraints.positive(), hp.hooks.scale(2)
+SQUARE = np.full((2, 2), 0.5, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "fn", "lost"),
+    [
+        ({"bounds": (0, None)}, {"bounds": (0, None)}, lambda a: 1 - a, "bounds"),
+        ({"bounds": (0, 2)}, {"bounds": (0, 1)}, None, "bounds"),
+        ({"bounds": (0, [1, 2])}, {"bounds": (0, [1, 2])}, jnp.transpose, "bounds"),
+        ({"constraint": POSITIVE}, {"constraint": POSITIVE}, lambda a: 1 - a, "constraint"),
+        ({}, {"constraint": POSITIVE, "hook": DOUBLE}, None, "constraint and hook"),
+        ({"mask": [T, F]}, {"frozen": True}, None, "frozen flag"),
+        ({}, {"frozen": True, "storage": "ref"}, None, "frozen flag"),
+        ({"mask": [T, F]}, {"mask": [T, F], "dynamic_mask": True}, jnp.transpose, "mask"),
+        ({"bounds": (0, 1)}, {"bounds": (0, None)}, None, None),
+        ({"constraint": POSITIVE, "hook": DOUBLE}, {"constraint": POSITIVE, "hook": DOUBLE}, jnp.transpose, None),
+        ({"frozen": True}, {"frozen": True}, lambda a: 1 - a, None),
+        ({"mask": [[T], [F]]}, {"mask": [T, F]}, jnp.transpose, None),
+        ({"storage": "ref"}, {"storage": "ref"}, lambda a: 1 - a, None),
+    ],
+)
+def test_a_tie_is_refused_unless_its_target_keeps_its_rules(target, source, fn, lost):
+    params = {"a": hp.Param(SQUARE, **target), "b": hp.Param(SQUARE, **source)}
+    if lost:
+        with pytest.raises(ValueError, match=f"at 'b': .*tying it to 'a' would drop its {lost}\\. Give the target"):
+            hp.tie(params, "b", to="a", fn=fn)
+    else:
+        close(hp.unwrap(hp.tie(params, "b", to="a", fn=fn))["b"], SQUARE)
+
+
+def test_a_set_and_a_quantized_weight_have_rules_too():
+    params = {"free": SQUARE, "codes": SQUARE, "p": hp.derived.simplex(SQUARE), "q": hp.derived.simplex(SQUARE)}
+    params = hp.quantize(params, "codes")
+    for path, lost in [("p", "constraint"), ("codes", "frozen flag")]:
+        with pytest.raises(ValueError, match=f"would drop its {lost}"):
+            hp.tie(params, path, to="free")
+    close(hp.unwrap(hp.tie(params, "p", to="q"))["p"], SQUARE)

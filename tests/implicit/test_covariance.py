@@ -104,3 +104,26 @@ def test_mistakes_are_explained():
         compiled(jnp.square, np.ones(2))
     with pytest.raises(TypeError, match="not the complex 'z'"):
         compiled(lambda p: abs(p["z"]), {"z": 1j, "b": 1.0})
+
+
+def test_a_value_outside_its_bounds_is_refused():
+    def nll(params):
+        return jnp.sum(params["signal"] ** 2)  # its Hessian does not read the value
+
+    inside = {"signal": hp.Param(np.array([1.0, 0.0]), bounds=(0, 10))}
+    close(compiled(nll, inside), np.eye(2) / 2)
+    outside = hp.map(lambda x: x - 1, inside)
+    message = r"'signal' at entry \[1\] is -1.0, which is outside its bounds \(0.0, 10.0\).*unbounded=True"
+    for covariance, tree in [(hp.covariance, outside), (compiled, outside), (hp.covariance, hp.freeze(outside))]:
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            covariance(nll, tree)
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_equal_bounds_fix_a_parameter(kind):
+    def nll(w):
+        return ((w[0] + w[1] - 1) ** 2 + (w[0] - 1) ** 2) / 2
+
+    w = make([1.0, 0.0], kind, bounds=([1, -np.inf], [1, np.inf]))
+    assert hp.ravel(w)[1].entries == [("", (1,))]
+    close(hp.covariance(nll, w), [[1]], 1e-12)

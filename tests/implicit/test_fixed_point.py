@@ -266,6 +266,31 @@ def test_info_takes_the_place_of_the_error():
     assert np.isnan(slope)
 
 
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
+def test_a_truncated_solve_and_its_derivative_use_what_they_have(mode):
+    def loss(b):
+        return hp.fixed_point(lambda z: 3 * W @ z + b, jnp.zeros(4), max_steps=3, truncate=True) @ WEIGHTS
+
+    powers = [np.linalg.matrix_power(3 * W, k) for k in range(4)]
+    step = jax.jit(lambda b: (loss(b), mode(loss)(b))).lower(B)
+    value, gradient = step.compile()(B)
+    close(value, WEIGHTS @ sum(powers[:3]) @ B)
+    close(gradient, WEIGHTS @ sum(powers))  # the linear solve starts at its right side, and takes three steps too
+    assert "callback" not in step.as_text()
+
+
+def test_a_truncated_solve_still_reports_and_keeps_gmres_within_its_budget():
+    def solve(b):
+        options = {"max_steps": 1, "truncate": True, "return_info": True, "linear_solver": "gmres"}
+        return hp.fixed_point(lambda z: W @ z + b, jnp.zeros(4), **options)
+
+    _, tangent, info = jax.jit(lambda b: jax.jvp(solve, (b,), (WEIGHTS,), has_aux=True))(B)
+    assert (info.converged, info.steps) == (False, 1)
+    remainder = W @ WEIGHTS  # one step of GMRES goes along this, as far as is best
+    image = remainder - W @ remainder
+    close(tangent, WEIGHTS + remainder * (image @ remainder) / (image @ image), 1e-4)
+
+
 def test_atol_serves_a_solution_of_zero():
     z, info = hp.fixed_point(lambda z: z / 2, 1.0, tol=1e-6, atol=1e-3, return_info=True)
     assert (z, info.steps) == (2**-10, 10)

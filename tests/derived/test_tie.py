@@ -161,3 +161,10 @@ def test_a_set_and_a_quantized_weight_have_rules_too():
         with pytest.raises(ValueError, match=f"would drop its {lost}"):
             hp.tie(params, path, to="free")
     close(hp.unwrap(hp.tie(params, "p", to="q"))["p"], SQUARE)
+
+
+def test_a_frozen_weight_can_be_tied_to_an_adapter_on_a_frozen_base():
+    params = hp.lora(hp.freeze({"a": SQUARE, "b": 0 * SQUARE}), "a", rank=1, key=jax.random.key(0))
+    close(hp.unwrap(hp.tie(params, "b", to="a"))["b"], SQUARE)
+    with pytest.raises(ValueError, match="would drop its frozen flag"):
+        hp.tie(hp.unfreeze(params, "a/base"), "b", to="a")

@@ -3,6 +3,7 @@
 from ._assertions import (
     assert_held_derivatives_zero,
     assert_held_unchanged,
+    assert_same_as_unwrapped,
     assert_step_holds,
     assert_trainable_have_gradients,
 )
@@ -11,6 +12,7 @@ from ._strategies import masks, params, trees
 __all__ = [
     "assert_held_derivatives_zero",
     "assert_held_unchanged",
+    "assert_same_as_unwrapped",
     "assert_step_holds",
     "assert_trainable_have_gradients",
     "masks",

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from .._jax.precision import highest_precision
 from .._jax.types import T
 from .._param import Param, by_value
+from .._trees.edits import unwrap
 from .._trees.sites import Site, Sites
 
 _Scalar = Callable[[list[jax.Array]], ArrayLike]  # a function of all the parameters' arrays
@@ -95,6 +97,64 @@ def assert_trainable_have_gradients(
         )
 
 
+def assert_same_as_unwrapped(loss: Callable[..., ArrayLike], params: object, *args: object) -> None:
+    """Assert that `loss(params, *args)` and its gradient are those of `loss(hp.unwrap(params), *args)`.
+
+    Use it on a loss that hands Params to another library, which may compute on their leaves and not on their values.
+    The two may differ by rounding: by 0.1% of a parameter's largest derivative in float32. A clipping hook on a Param
+    that is read twice is a real difference, because `hp.unwrap` reads it once. Ref Params are checked as array ones.
+
+    Args:
+        loss: returns a scalar, and can be jitted.
+        params: a tree with Params or derived parameters in it.
+        *args: further arguments of `loss`.
+
+    >>> from hijax_params.testing import assert_same_as_unwrapped
+    >>> params = {"rate": hp.Param(2.0, constraint=hp.constraints.positive())}
+    >>> assert_same_as_unwrapped(lambda p: jnp.sin(p["rate"]), params)
+    >>> assert_same_as_unwrapped(lambda p: sum(jax.tree.leaves(p)), params)
+    Traceback (most recent call last):
+    AssertionError: the loss differs from that on hp.unwrap(params):
+    - its value is 1.85..., and not 2...
+    - its gradient at 'rate', entry [] is 1.0, and not 0.86...
+    """
+    sites = Sites(params)
+    own = _nonempty(sites.unambiguous())
+
+    def evaluated(prepare: Callable[[object], object]) -> list[np.ndarray]:
+        def of_raws(raws: list[jax.Array]) -> ArrayLike:
+            return loss(prepare(_filled(sites, dict(zip(own, raws, strict=True)))), *args)
+
+        with highest_precision():
+            value, grads = jax.jit(jax.value_and_grad(of_raws))([site.param.raw for site in own])
+        return [np.asarray(x) for x in (value, *grads)]
+
+    (value, *grads), (right_value, *right_grads) = evaluated(lambda tree: tree), evaluated(unwrap)
+    faults = [f"its value is {value!s}, and not {right_value!s}"] if _differs(value, right_value, value, 0) else []
+    largest = max(map(_largest, right_grads))
+    for site, grad, right in zip(own, grads, right_grads, strict=True):
+        if (wrong := _differs(grad, right, value, largest)).any():
+            place, index = _where(site.path, wrong)
+            faults.append(f"its gradient at {place} is {grad[index]!s}, and not {right[index]!s}")
+    if faults:
+        raise AssertionError(
+            "\n- ".join(["the loss differs from that on hp.unwrap(params):", *faults])
+            + "\nCall hp.unwrap at the top of the loss, before another library sees the tree."
+        )
+
+
+def _largest(array: np.ndarray) -> float:
+    sizes = np.abs(array.astype(complex))
+    return sizes.max(initial=0, where=np.isfinite(sizes))
+
+
+def _differs(ours: np.ndarray, right: np.ndarray, loss: np.ndarray, largest: float) -> np.ndarray:
+    """True beyond rounding. A derivative that should be zero may have the rounding error of the `largest` one."""
+    eps = max(float(jnp.finfo(x.dtype).eps) for x in (loss, right) if x.itemsize > 1)
+    tolerance = min(3 * eps**0.5, 0.05) * _largest(right) + eps * largest
+    return ~np.isclose(ours.astype(complex), right.astype(complex), rtol=0, atol=tolerance, equal_nan=True)
+
+
 def _filled(sites: Sites[T], arrays: dict[Site, jax.Array], *, unwrapped: bool = False) -> T:
     """The tree with `arrays` as the raw numbers at their sites."""
 
@@ -105,10 +165,14 @@ def _filled(sites: Sites[T], arrays: dict[Site, jax.Array], *, unwrapped: bool =
     return sites.map(leaf, arrays)
 
 
-def _held_entries(sites: list[Site]) -> list[np.ndarray]:
+def _nonempty(sites: list[Site]) -> list[Site]:
     if not sites:
         raise ValueError("the tree has no parameters, so there is nothing to check. Pass the tree of Params.")
-    return [~np.asarray(site.param.trainable) for site in sites]
+    return sites
+
+
+def _held_entries(sites: list[Site]) -> list[np.ndarray]:
+    return [~np.asarray(site.param.trainable) for site in _nonempty(sites)]
 
 
 def _random_like(array: jax.Array, rng: np.random.Generator) -> np.ndarray:

@@ -125,3 +125,19 @@ def test_a_trainable_parameter_without_a_gradient_is_named():
     testing.assert_trainable_have_gradients(lambda p: p["base"] + p["a"] @ p["b"], params)
     with pytest.raises(AssertionError, match="no gradient to 'a', which is trainable"):
         testing.assert_trainable_have_gradients(lambda p: jax.lax.stop_gradient(p["a"]) @ p["b"], params)
+
+
+def test_a_loss_that_reads_values_is_the_same_as_unwrapped():
+    params = hp.lora(hp.quantize(network() | {"w": jnp.ones((2, 2))}, "w"), "w", rank=1, key=jax.random.key(0))
+    params = hp.wrap(params, "head", constraint=hp.constraints.positive(), storage="ref")
+    assert testing.assert_same_as_unwrapped(lambda p, x: loss(p) + jnp.sum(x @ p["w"]), params, np.ones(2)) is None
+
+
+def test_each_path_whose_gradient_differs_from_the_unwrapped_one_is_named():
+    def through_leaves(params, by):  # the sum has the rules of `base`, so a frozen one cuts off `small`
+        shifted = jax.tree.map(lambda x: x + by * params["small"], params["base"])
+        return shifted + params["large"]
+
+    params = {"base": hp.Param(1.0, frozen=True), "small": 0.0, "large": 0.0}
+    with pytest.raises(AssertionError, match=r":\n- its gradient at 'small', entry \[\] is 0.0, and not 1e-04\nCall"):
+        testing.assert_same_as_unwrapped(through_leaves, params, 1e-4)

@@ -20,7 +20,7 @@ from .._trees.sites import Sites, Where
 from .tensors import Array
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
-Stacked = str | Sequence[str] | None
+Stacked = str | Sequence[str] | Mapping[str, int] | None
 Transpose = Where | Mapping[Any, str]
 
 
@@ -119,21 +119,23 @@ class Layout(Generic[T]):
             raise TypeError(f"rename({text!r}) returned {result!r}. Return a string, or None to skip it.")
         return result
 
-    def pieces(self, path: str, shape: Shape) -> tuple[dict[Shape, str], Axes]:
-        """The path of each piece of a weight by its index, and how the axes of a piece are arranged."""
-        cuts = sorted(cut for glob in self._stacked if (cut := _end_of_match(path, glob)) is not None)
-        if len(cuts) > len(shape):
-            raise ValueError(f"stacked= takes in this array, but its shape {shape} has no axis of layers.")
+    def pieces(self, path: str, shape: Shape) -> tuple[tuple[int, ...], dict[Shape, str], Axes]:
+        """A weight's axes of layers, the path of each piece by its index on those, and how a piece is arranged."""
+        ends = [(end, axis) for glob, axis in self._stacked.items() if (end := _end_of_match(path, glob)) is not None]
+        ends.sort(key=lambda pair: pair[0])
+        cuts = [end for end, _ in ends]
+        layer_axes = _checked_axes([i if axis is None else axis for i, (_, axis) in enumerate(ends)], shape)
         segments = [path[start:end] for start, end in itertools.pairwise([0, *cuts, len(path)])]
         marks = [path[cut : cut + 1] or "/" for cut in cuts]  # the separator that the path has there
         paths = {
             index: segments[0] + "".join(map("{}{}{}".format, marks, index, segments[1:]))
-            for index in itertools.product(*map(range, shape[: len(cuts)]))
+            for index in itertools.product(*(range(shape[axis]) for axis in layer_axes))
         }
-        shape, pattern = shape[len(cuts) :], self._patterns.get(path)
+        shape = tuple(size for axis, size in enumerate(shape) if axis not in layer_axes)
+        pattern = self._patterns.get(path)
         if pattern is None and path in self._patterns and len(shape) > 1:  # a bias beside a kernel stays as it is
             pattern = "in out -> out in"
-        return paths, Axes.of(shape, pattern)
+        return layer_axes, paths, Axes.of(shape, pattern)
 
 
 def _checked_rename(rename: Rename) -> Rename:
@@ -167,15 +169,31 @@ class _Table:
         return default
 
 
-def _checked_stacked(stacked: Stacked, paths: list[str]) -> list[str]:
-    globs = [stacked] if isinstance(stacked, str) else [] if stacked is None else stacked
-    if not (isinstance(globs, list | tuple) and all(isinstance(glob, str) for glob in globs)):
-        raise TypeError(f"stacked={stacked!r} must be the path under which the layers are, or a list of such paths.")
-    globs = [dotted(glob).removesuffix(".*").removesuffix(".") for glob in globs]
+def _checked_stacked(stacked: Stacked, paths: list[str]) -> dict[str, int | None]:
+    """The axis of the layers under each glob. None is the first axis that no shorter path has taken."""
+    given = [stacked] if isinstance(stacked, str) else [] if stacked is None else stacked
+    axes = given if isinstance(given, Mapping) else {}
+    are_paths = isinstance(given, list | tuple | Mapping) and all(isinstance(glob, str) for glob in given)
+    if not (are_paths and all(type(axis) is int for axis in axes.values())):
+        raise TypeError(
+            f"stacked={stacked!r} must be the path under which the layers are, a list of such paths, or a dict from "
+            "each to the axis of its layers."
+        )
+    globs = {dotted(glob).removesuffix(".*").removesuffix("."): axes.get(glob) for glob in given}
     for glob in globs:
         if all(_end_of_match(path, glob) is None for path in paths):
             raise ValueError(f"stacked={glob!r} is not the start of any path. {_paths.nearest(glob, paths)}")
     return globs
+
+
+def _checked_axes(axes: list[int], shape: Shape) -> tuple[int, ...]:
+    for axis in axes:
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"stacked= takes in this array, but its shape {shape} has no axis {axis} for the layers.")
+    found = tuple(axis % len(shape) for axis in axes)
+    if len(set(found)) < len(found):
+        raise ValueError("stacked= gives two of its paths the same axis here. Count the axes of the whole array.")
+    return found
 
 
 def _end_of_match(path: str, glob: str) -> int | None:

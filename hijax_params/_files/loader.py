@@ -1,4 +1,4 @@
-"""Matching the tensors of a source with the pieces of a tree, and then reading them one at a time.
+"""The loader: it matches named tensors with the pieces of a tree, and then reads them one at a time.
 
 All names, shapes and dtypes are checked before any numbers are read, and no Ref is written until all have been read.
 """
@@ -6,182 +6,198 @@ All names, shapes and dtypes are checked before any numbers are read, and no Ref
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
-import json
-from collections.abc import Iterator
-from typing import Any, Generic
+from collections.abc import Container
+from typing import Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._jax.tracing import Tracer
 from .._jax.types import Shape, T
-from .._param import Derived, Edits, Tie
-from .._rules import formula
+from .._param import Edits, Tie
 from .._trees import frameworks
 from .._trees.sites import Site
 from ..derived import Lora
-from . import container, filling, offers, sources
+from . import assembly, safetensors
+from .errors import listing
 from .layout import Layout, dotted
-from .manifest import Node
-from .nodes import NUMBERS
-from .places import Links, Place, has_formula, is_abstract, places
-from .problems import listing
-from .tensors import Tensor
+from .pytrees import NUMBERS
+from .tensors import Array, Tensor, to_host
+from .weights import Links, Values, Weight, has_formula, has_trained_adapter, is_abstract, weights_of
 
 
 class Loader(Generic[T]):
     def __init__(self, layout: Layout[T], cast: bool) -> None:
         self.layout, self.cast, self.links = layout, cast, Links(layout.sites)
-        self.places = {place.site: place for place in places(layout)}
+        self.weights = {weight.site: weight for weight in weights_of(layout)}
         self.extra: list[str] = []
         self.problems: list[str] = []
         self.given: dict[Site, dict[Shape, Tensor]] = collections.defaultdict(dict)  # by the site that is named
         self._names: dict[tuple[Site, Shape], str] = {}
-        self._pieces: dict[str, list[tuple[Place, Shape]]] = collections.defaultdict(list)
-        for place in self.places.values():
-            for index, path in place.pieces.items():
-                self._pieces[dotted(path) or "value"].append((place, index))
+        self._pieces: dict[str, list[tuple[Weight, Shape]]] = collections.defaultdict(list)
+        for weight in self.weights.values():
+            for index, path in weight.pieces.items():
+                self._pieces[dotted(path) or "value"].append((weight, index))
 
-    @contextlib.contextmanager
-    def offered(self, source: Any) -> Iterator[None]:
-        """Offer all that `source` holds. Its files stay open in the block."""
-        with contextlib.ExitStack() as stack:
-            if sources.is_path(source):
-                stack.enter_context(sources.loading(repr(path := sources.as_text(source))))
-                found = offers.of_file(stack.enter_context(sources.opened(path)))
-            else:
-                found = offers.of_tree(source, self._leaf_at)
-            for name, item in found:
-                if isinstance(item, Tensor):
-                    self.offer(name, item)
-                else:
-                    self._compare_functions(name, item)
-            yield
-
-    def find(self, path: str) -> list[tuple[Place, Shape]]:
+    def find(self, path: str) -> list[tuple[Weight, Shape]]:
         found = self._pieces.get(dotted(path) or "value", [])
-        return [(place, index) for place, index in found if place.pieces[index] == path] or found
-
-    def _leaf_at(self, name: str) -> object:
-        with contextlib.suppress(LookupError):  # `rename` may know only the names below this one
-            path = self.layout.path(name)
-            return None if path is None else self.find(path)[0][0].leaf
-        return None
-
-    def _compare_functions(self, name: str, theirs: Node) -> None:
-        leaf = self._leaf_at(name)
-        ours = formula.encode(leaf.fn) if isinstance(leaf, Derived) else theirs
-        if "own" not in ours and json.dumps(ours, sort_keys=True) != json.dumps(theirs, sort_keys=True):
-            self.problems.append(
-                f"at {name!r}: the source's parts are those of {theirs}, but the tree has {ours}. "
-                "Give the tree the same options, or use hp.load, which takes them from the file."
-            )
+        return [(weight, index) for weight, index in found if weight.pieces[index] == path] or found
 
     def offer(self, name: str, tensor: Tensor) -> None:
+        """Note where `tensor` goes. What is wrong with it is kept for `check`."""
         if (path := self.layout.path(name)) is None:
             return
         if not (found := self.find(path)):
             self.extra.append(name)
             return
-        place, index = found[0]
-        first = self._names.setdefault((place.site, index), name)
-        problem = filling.misfit(place, container.readable(name, tensor), self.cast)
+        weight, index = found[0]
+        first = self._names.setdefault((weight.site, index), name)
+        problem = assembly.misfit(weight, safetensors.readable(name, tensor), self.cast)
         if len(found) > 1:
             problem = "several places in the tree have this path. Rename a key."
-        elif index in self.given[place.site]:
+        elif index in self.given[weight.site]:
             problem = f"both {first!r} and {name!r} would load here. Skip one with rename=."
         if problem:
             origin = "" if dotted(name) == dotted(path) else f" (from {name!r})"
-            self.problems.append(f"at {place.pieces[index]!r}{origin}: {problem}")
-        self.given[place.site][index] = tensor
+            self.problems.append(f"at {weight.pieces[index]!r}{origin}: {problem}")
+        self.given[weight.site][index] = tensor
 
-    def _at_home(self, site: Site) -> Place:
-        """The place that takes the numbers which are named by `site`, with the layout that they have there."""
-        home = self.places[self.links.home(site)]
-        return dataclasses.replace(self.places[site], site=home.site, leaf=home.leaf) if home.site is not site else home
+    def _at_home(self, site: Site) -> Weight:
+        """The weight that takes the numbers which are named by `site`, with the layout that they have there."""
+        home = self.weights[self.links.home(site)]
+        return home if home.site is site else dataclasses.replace(self.weights[site], site=home.site, leaf=home.leaf)
 
-    def missing(self) -> list[str]:
-        """The pieces that nothing was offered for. One name is enough for a parameter that stands in two places."""
+    def missing(self, *, with_state: bool = False) -> list[str]:
+        """The pieces that nothing was offered for. One name is enough for a parameter that stands in two places.
+
+        With `with_state`, random keys and counters that are arrays are wanted too.
+        """
         has = {(self.links.home(site).identity, index) for site, pieces in self.given.items() for index in pieces}
         identities = {identity for identity, _ in has}
 
         def lacking(site: Site) -> list[str]:
             home, below = self.links.home(site), self.links.below(site)
             is_in_parts = home.identity not in identities and any(part.identity in identities for part in below)
-            if below and (is_in_parts or any(part in self.given for part in below) or not filling.takes_value(home)):
+            if below and (is_in_parts or any(part in self.given for part in below) or not assembly.takes_value(home)):
                 return [path for part in self.links.parts[site].values() for path in lacking(part)]
             if has_formula(home.leaf, Tie) or (home is not site and home not in below):  # it is asked for there
                 return []
-            return [path for index, path in self.places[site].pieces.items() if (home.identity, index) not in has]
+            return [path for index, path in self.weights[site].pieces.items() if (home.identity, index) not in has]
 
-        wanted = (site for site, place in self.places.items() if site.owner is None and place.is_weight)
-        return [path for site in wanted for path in lacking(site)]
+        wanted = (x for x in self.weights.values() if x.is_weight or (with_state and type(x.leaf) not in NUMBERS))
+        return [path for weight in wanted if weight.site.owner is None for path in lacking(weight.site)]
 
     def check(self, missing: list[str], extra: list[str]) -> None:
         """Raise one error for all that is wrong."""
         problems = list(self.problems)
         homes = {self.links.home(site) for site in self.given}
         for site, pieces in self.given.items():
-            place = self._at_home(site)
-            problem = filling.obstacle(place, pieces)
-            if not homes.isdisjoint(place.site.owners):
+            weight = self._at_home(site)
+            problem = assembly.obstacle(weight, pieces)
+            if not homes.isdisjoint(weight.site.owners):
                 problem = "the source has both this part and the whole that it belongs to. Skip one with rename=."
             problems += [f"at {site.path!r}: {problem}"] if problem else []
+        for site, named in self.links.parts.items():
+            mask = named.get("mask") if has_formula(site.leaf, Lora) and self.links.home(site) in homes else None
+            if mask is not None and mask not in homes and is_abstract(mask.leaf):
+                problems.append(f"at {site.path!r}: its adapter's mask is only a shape. Adapt it after loading.")
         parts = [listing("the weights do not fit the tree", problems)] if problems else []
         parts += [listing("the source lacks", list(map(repr, missing)))] if missing else []
         parts += [listing("the tree has no place for", list(map(repr, extra)))] if extra else []
         if missing or extra:
-            parts.append("Map or skip names with rename=, or load the rest with strict=False.")
+            parts.append("hp.load_weights maps or skips names with rename=, and loads the rest with strict=False.")
         if parts:
             raise ValueError(parts[0].replace(":\n  ", ": ") if len(problems) == len(parts) == 1 else "\n".join(parts))
 
-    def load(self, key: jax.Array | None = None, *, keep_numbers: bool = True) -> T:
-        """With `keep_numbers`, a count or a setting that is a Python number stays one."""
+    def load(self, key: jax.Array | None = None, *, keep_numbers: bool = True, keep_numpy: bool = False) -> T:
+        """The tree with all that was offered.
+
+        With `keep_numbers`, a count or a setting that is a Python number stays one. With `keep_numpy`, so does a NumPy
+        array. `key` is for random keys and factors of adapters that are only shapes.
+        """
+        for site in self.given:
+            self._refuse_merged(site)
         named: dict[int, Site] = {}  # by the identity of its home
         for site in sorted(self.given, key=lambda site: -len(self.given[site])):
             if (first := named.setdefault(self.links.home(site).identity, site)) is not site:
                 self._require_equal(first, site)
         chosen = {}
         # Converting a large array takes room, of which there is most before the others are loaded.
-        for site in sorted(named.values(), key=lambda site: -self.places[site].room):
-            if has_formula((place := self._at_home(site)).leaf, Tie):
+        for site in sorted(named.values(), key=lambda site: -self.weights[site].room):
+            if has_formula((weight := self._at_home(site)).leaf, Tie):
                 self._require_tied(site, named)
             else:
-                chosen[place.site] = place, self.given[site]
+                chosen[weight.site] = weight, self.given[site]
         factors = {
             part: site
             for site in self.layout.sites.derived
             for name, part in self.links.parts[site].items()
-            if has_formula(site.leaf, Lora) and name != "base" and is_abstract(part.leaf) and part not in chosen
+            if has_formula(site.leaf, Lora) and name in ("a", "b") and is_abstract(part.leaf) and part not in chosen
         }
         state = [
             site
-            for site, place in self.places.items()
-            if isinstance(place.leaf, jax.ShapeDtypeStruct) and not place.is_weight and site not in chosen
+            for site, weight in self.weights.items()
+            if isinstance(weight.leaf, jax.ShapeDtypeStruct) and not weight.is_weight and site not in chosen
         ]
         key = jax.random.key(0) if key is None else key
+        untrained = self._untrained_lengths(chosen)
         with Edits() as edits:
-            filler = filling.Filler(self.cast, edits)
+            assembler = assembly.Assembler(self.cast, edits)
 
             def loaded(site: Site) -> object:
                 if site in factors:
-                    return filler.started(site, factors[site], key)
+                    return assembler.started(site, factors[site], key)
                 if site not in chosen:
-                    return filler.started_state(self.places[site], key)
-                place, pieces = chosen[site]
-                if keep_numbers and type(place.leaf) in NUMBERS and not site.is_parameter:
-                    return filling.as_number(pieces[()].fetch(), type(place.leaf))
-                return filler.filled(place, pieces)
+                    return assembler.started_state(self.weights[site], key)
+                weight, pieces = chosen[site]
+                if keep_numbers and type(weight.leaf) in NUMBERS and not site.is_parameter:
+                    return assembly.as_number(pieces[()].fetch(), type(weight.leaf))
+                if keep_numpy and isinstance(weight.leaf, np.ndarray | np.generic):
+                    array = np.require(assembly.assembled(weight, pieces, self.cast), requirements="W")
+                    return array if isinstance(weight.leaf, np.ndarray) else array[()]
+                return assembler.filled(weight, pieces)
 
-            return frameworks.linked(self.layout.sites.map(loaded, [*chosen, *factors, *state]))
+            tree = self.layout.sites.map(loaded, [*chosen, *factors, *state])
+        return frameworks.linked(assembly.with_starting_lengths(tree, untrained) if untrained else tree)
+
+    def _untrained_lengths(self, chosen: Container[Site]) -> dict[str, jax.Array | bool]:
+        """By path, whether each DoRA weight that gets a new base still has the length that it started with."""
+        found: dict[str, jax.Array | bool] = {}
+        for site, parts in self.links.parts.items():
+            if has_formula(site.leaf, Lora) and "length" in parts and parts["length"] not in chosen:
+                base = self.links.home(site)
+                if base in chosen or has_formula(base.leaf, Tie):
+                    found[site.path] = assembly.has_starting_length(site, self.layout.sites)
+        return found
+
+    def _refuse_merged(self, site: Site) -> None:
+        """A tensor for an adapted weight becomes its base, so it must not include the adapter's change already."""
+        adapted = self.links.untied(site)
+        if not has_trained_adapter(adapted.leaf):
+            return
+        weight, base = self.weights[site], self._at_home(site)
+        has_base = not any(isinstance(x, jax.ShapeDtypeStruct | Tracer) for x in jax.tree.leaves(adapted.leaf))
+        values = [(x, Values(self.layout.sites)) for x in (base, weight)]
+        for index, tensor in self.given[site].items():
+            is_merged = tensor.is_merged
+            if has_base and not isinstance(given := tensor.fetch(), Tracer):
+                given = weight.axes.to_piece(to_host(given))
+                from_base, from_merged = (_distance(given, its.piece(x, index)) for x, its in values)
+                is_merged = from_base > 0 if is_merged else from_merged < from_base / 2
+            if is_merged:
+                raise ValueError(
+                    f"{site.path!r} has a trained adapter, and the source's weight has an adapter's change merged in, "
+                    "which would then count twice. Load it into hp.without_adapters(tree). If it is meant as a new "
+                    f"base, rename it to '{adapted.path}/base'."
+                )
 
     def _require_equal(self, a: Site, b: Site) -> None:
         for index, tensor in self.given[b].items():
             theirs = self.given[a].get(index)
             if theirs is None or not np.array_equal(
-                self.places[a].axes.to_piece(theirs.fetch()), self.places[b].axes.to_piece(tensor.fetch()), True
+                self.weights[a].axes.to_piece(theirs.fetch()), self.weights[b].axes.to_piece(tensor.fetch()), True
             ):
                 first, second = sorted([a.path, b.path])
                 raise ValueError(f"{first!r} and {second!r} are one parameter, but their weights differ. Pass one.")
@@ -191,8 +207,9 @@ class Loader(Generic[T]):
         tie = self.links.home(site)
         target = self.links.target(tie)
         source = named.get(self.links.home(target).identity)
-        if source is not None and all(len(self.given[x]) == len(self.places[x].pieces) for x in (site, source)):
-            ours, theirs = (jnp.asarray(filling.assembled(self.places[x], self.given[x], True)) for x in (source, site))
+        if source is not None and all(len(self.given[x]) == len(self.weights[x].pieces) for x in (site, source)):
+            whole = (assembly.assembled(self.weights[x], self.given[x], cast=True) for x in (source, site))
+            ours, theirs = map(jnp.asarray, whole)
             coarsest = next(iter(self.given[site].values())).dtype
             eps = float(jnp.finfo(coarsest if jnp.issubdtype(coarsest, jnp.inexact) else theirs.dtype).eps)
             if jnp.allclose(tie.leaf.fn.apply(ours), theirs, 4 * eps, 4 * eps * abs(theirs).mean(), equal_nan=True):
@@ -201,3 +218,10 @@ class Loader(Generic[T]):
             f"{site.path!r} is tied to {target.path!r}, but the source's does not follow from the source's "
             f"{target.path!r}. Skip it with rename=, or give it numbers of its own with hp.merge."
         )
+
+
+def _distance(given: Array, ours: np.ndarray) -> float:
+    """The norm of the difference, once `ours` is rounded as `given` was."""
+    wide = np.complex64 if jnp.iscomplexobj(ours) else np.float32
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(given.astype(wide) - ours.astype(given.dtype).astype(wide)))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -16,9 +17,11 @@ import numpy as np
 from jax.sharding import Sharding
 
 from .._jax.tracing import Tracer
-from .._jax.types import Shape
-from .._param import Param
+from .._jax.types import Shape, T
+from .._param import Param, rules_of
 from .._param import like as stand_in
+from .._storage import storage_for
+from ..constraints import Constraint
 
 # fmt: off
 _NAMES = (
@@ -41,7 +44,8 @@ class Tensor:
     dtype: str
     shape: Shape
     fetch: Callable[[], Array]  # when loading, a NumPy result that is writeable is the caller's to keep
-    is_number: bool = False  # it was a Python number, so its dtype says little
+    is_weakly_typed: bool = False  # its dtype says little, as that of a Python number does
+    is_merged: bool = False  # it is known to include the change that an adapter made
 
     @property
     def nbytes(self) -> int:
@@ -56,6 +60,27 @@ def new_array(shape: Shape, dtype: np.dtype) -> np.ndarray:
     count = math.prod(shape) * dtype.itemsize
     buffer = np.empty(count + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -buffer.__array_interface__["data"][0] % _ALIGNMENT)
+
+
+def require_numbers(leaf: T) -> T:
+    if isinstance(leaf, Tracer):
+        raise TypeError("the value is traced. Save outside jit, grad and other transforms.")
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise TypeError("the value is only a shape, and has no numbers to save.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError("the array was donated or deleted. Save the tree that the step returned.")
+    return leaf
+
+
+def numbers_of(param: Param, constraint: Constraint | None) -> jax.Array:
+    """`param.raw`, through `constraint` if there is one."""
+    needs_work = constraint is not None or storage_for(rules_of(param)).packs_trainable
+    return _computed(param, constraint) if needs_work else param.raw
+
+
+@functools.partial(jax.jit, static_argnums=1)  # which fuses the steps, so that only the result is allocated
+def _computed(param: Param, constraint: Constraint | None) -> jax.Array:
+    return param.raw if constraint is None else constraint.forward(param.raw)
 
 
 def check_range(array: Array, dtype: np.dtype) -> Array:

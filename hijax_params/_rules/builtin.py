@@ -4,33 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import ClassVar
 
 import numpy as np
 
 from .._jax.tracing import Tracer
-
-_BY_NAME: dict[str, type[Builtin]] = {}
+from .formula import Formula
 
 
 @dataclasses.dataclass(frozen=True)
-class Builtin:
-    """Subclasses are frozen dataclasses of floats. Their names are part of the checkpoint format."""
-
-    name: ClassVar[str]
-
-    def __init_subclass__(cls, name: str) -> None:
-        cls.name = name
-        _BY_NAME[name] = cls
+class Builtin(Formula):
+    """A Formula whose fields are floats, and which prints as the call that makes it."""
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, dataclasses.astuple(self)))})"
-
-
-def named(name: str, *arguments: str) -> Builtin:
-    if name not in _BY_NAME:
-        raise ValueError(f"{name!r} is not a built-in hook or constraint. Those are {', '.join(sorted(_BY_NAME))}.")
-    return _BY_NAME[name](*(as_number(float(argument), name) for argument in arguments))
 
 
 def as_number(x: float, name: str) -> float:

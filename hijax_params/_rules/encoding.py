@@ -5,15 +5,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._jax.types import Shape
-from . import builtin
+from . import formula
 from .bounds import Bounds
+from .builtin import Builtin
 from .masks import StaticMask
 from .rules import Rules
 
@@ -25,11 +25,8 @@ def encode(rules: Rules, shape: Shape | None, store: Callable[[str, np.ndarray],
     """The rules of a value of `shape`. `store(field, array)` gives what stands for an array, such as a name."""
     fields: Fields = {"frozen": rules.frozen, "storage": rules.storage, "dynamic_mask": rules.dynamic_mask}
     for name in FUNCTIONS:
-        if isinstance(function := getattr(rules, name), builtin.Builtin):
-            # Numbers are written as text, because JSON has no infinity.
-            fields[name] = [function.name, *map(repr, dataclasses.astuple(function))]
-        elif function is not None:
-            fields[name] = {"own": getattr(function, "__name__", type(function).__name__.lstrip("_").lower())}
+        if (function := getattr(rules, name)) is not None:
+            fields[name] = formula.encode(function)
     if rules.mask is not None:
         fields["mask"] = store("mask", rules.mask.array)
         if rules.mask.value_shape != shape:
@@ -44,7 +41,8 @@ def decode(fields: Mapping[str, Any], shape: Shape, fetch: Callable[[Any], np.nd
     """The inverse of `encode`. `own` has the functions that `own_functions` names."""
     options = {name: fields[name] for name in ("frozen", "storage", "dynamic_mask") if name in fields}
     for name in FUNCTIONS:
-        options[name] = own[name] if name in own else fields.get(name) and builtin.named(*fields[name])
+        if fields.get(name) is not None:
+            options[name] = own[name] if name in own else formula.decode(fields[name], family=Builtin)
     if fields.get("mask") is not None:
         options["mask"] = StaticMask.of(fetch(fields["mask"]), tuple(fields.get("mask_for", shape)))
     if bounds := fields.get("bounds"):
@@ -54,4 +52,4 @@ def decode(fields: Mapping[str, Any], shape: Shape, fetch: Callable[[Any], np.nd
 
 def own_functions(fields: Mapping[str, Any]) -> dict[str, str]:
     """The names of the user's own hook and constraint, which are code and so are not in `fields`."""
-    return {name: fields[name]["own"] for name in FUNCTIONS if isinstance(fields.get(name), dict)}
+    return {name: own for name in FUNCTIONS if (own := formula.own_name(fields.get(name))) is not None}

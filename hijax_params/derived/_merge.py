@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 
@@ -73,6 +74,12 @@ class Merger:
             raise TypeError(f"dtype={jnp.dtype(dtype)} cannot hold weights. Pass a floating-point dtype.")
         self._sites, self._dtype = sites, None if dtype is None else jnp.dtype(dtype)
         self._errors: dict[str, tuple[float, np.dtype]] = {}
+
+    def within(self, sites: Sites[T]) -> Merger:
+        """A merger for another tree, such as one layer of this one. What it notes is noted here too."""
+        other = copy.copy(self)
+        other._sites = sites
+        return other
 
     def value(self, site: Site) -> jax.Array:
         """The weight at `site`, which is rounded only once."""

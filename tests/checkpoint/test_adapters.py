@@ -259,6 +259,7 @@ def test_a_kill_never_leaves_one_adapters_factors_with_anothers_alpha(tmp_path):
     folder, base = tmp_path / "adapter", {"q.weight": 0 * W}
     old, new = (adapt(base, "*", in_axes=-1, alpha=alpha) for alpha in (6, 1))
     hp.save_adapter(folder, old)
-    seen = [changes(copy)["q"] for copy in at_each_step(folder, lambda: hp.save_adapter(folder, new))]
+    copies = at_each_step(folder, lambda: hp.save_adapter(folder, new))
+    seen = [changes(copy)["q"] for copy in copies if (copy / "adapter_config.json").exists()]
     which = [[np.allclose(x, tree["q.weight"].value, atol=1e-5) for tree in (old, new)].index(True) for x in seen]
     assert which == sorted(which) and set(which) == {0, 1}

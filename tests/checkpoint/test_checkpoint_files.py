@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 
 import hijax_params as hp
 import hijax_params.linen as hpl
-from hijax_params._files import container
+from hijax_params._files import jsonio
 
 VALUE = np.array([[1.5, 2.0], [0.25, 3.0]], np.float32)
 
@@ -86,24 +86,33 @@ def test_a_foreign_file_keeps_the_rules_of_like(path, kind, name):
 
 def test_a_foreign_file_may_store_tied_weights_once(path):
     tied = hp.Param(0 * VALUE)
-    for tensors, is_tied in [({}, True), ({"head": VALUE}, True), ({"head": -VALUE}, False)]:
+    for tensors in ({}, {"head": VALUE}):
         safetensors.numpy.save_file({"embed": VALUE} | tensors, path)
         loaded = hp.load(path, like={"head": tied, "embed": tied})
-        assert (loaded["head"] is loaded["embed"]) == is_tied
+        assert loaded["head"] is loaded["embed"]
         equal(loaded["embed"].value, VALUE)
-        equal(loaded["head"].value, tensors.get("head", VALUE))
+    safetensors.numpy.save_file({"embed": VALUE, "head": -VALUE}, path)
+    with pytest.raises(ValueError, match="'embed' and 'head' are one parameter"):
+        hp.load(path, like={"head": tied, "embed": tied})
+
+
+def test_a_foreign_file_gives_numpy_arrays_where_like_has_them(path):
+    tree = {"host": VALUE.astype("f8"), "scalar": np.float32(2), "device": jnp.asarray(VALUE)}
+    safetensors.numpy.save_file(jax.tree.map(np.asarray, tree), path)
+    assert_same(hp.load(path, like=jax.tree.map(lambda x: x * np.float32(0), tree)), tree)
 
 
 def test_a_foreign_file_that_disagrees_with_like_lists_the_paths(path):
     safetensors.numpy.save_file({"extra": VALUE, "w": VALUE, "a/b": VALUE}, path)
     with pytest.raises(ValueError, match="model.safetensors") as caught:
-        hp.load(path, like={"w": VALUE[0], "missing": VALUE, "a/b": VALUE, "a": {"b": VALUE}})
-    assert str(caught.value).splitlines()[1:] == [
-        "  'extra': only in the checkpoint",
-        "  'a/b': several places in `like` have this name",
-        "  'w': float32[2, 2] in the checkpoint, float32[2] in `like`",
-        "  'missing': only in `like`",
-    ]
+        like = {"w": VALUE[0], "missing": VALUE, "key": jax.random.key(0), "a/b": VALUE, "a": {"b": VALUE}}
+        hp.load(path, like=like)
+    for line in [
+        "at 'a/b': several places in the tree have this path",
+        "at 'w': the loaded value has shape (2, 2), but the model's needs shape (2,)",
+        "'key'\n  'missing'\nthe tree has no place for:\n  'extra'\nhp.load_weights",
+    ]:
+        assert line in str(caught.value)
 
 
 def test_a_foreign_value_outside_the_constraint_of_like_is_refused(path):
@@ -204,13 +213,14 @@ def test_a_failure_at_the_last_moment_leaves_only_the_earlier_file(path, monkeyp
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs links and modes")
-def test_saving_again_keeps_the_permissions_and_a_link(path):
+def test_saving_again_keeps_the_permissions_and_never_writes_through_a_link(path):
     hp.save(path, 1)
     path.chmod(0o640)
+    hp.save(path, 1)
     link = path.with_name("latest")
     link.symlink_to(path)
     hp.save(link, 2)
-    assert (hp.load(path), link.is_symlink(), stat.S_IMODE(path.stat().st_mode)) == (2, True, 0o640)
+    assert (hp.load(path), hp.load(link), stat.S_IMODE(path.stat().st_mode)) == (1, 2, 0o640)
 
 
 def test_a_path_that_cannot_be_a_file_is_named(tmp_path):
@@ -234,10 +244,10 @@ BAD_FILES = {
     "not valid JSON": joined(b'{"\xff": 1}'),
     "occurs twice": joined(b'{"w": 1, "w": 2}'),
     "nested too deeply": joined(b'{"w":' + b"[" * 1_000_000),
-    "not a map of strings": joined({"__metadata__": {"a": 1}}),
+    "metadata is not valid": joined({"__metadata__": {"a": 1}}),
     "'w' has 4 bytes, but .* need 4398046511104": joined({"w": entry(shape=[2**40])}, bytes(4)),
     "truncated: .* needs 4,398,046,511": joined({"w": entry(end=2**42, shape=[2**40])}, bytes(4)),
-    "'w' lacks a valid": joined({"w": entry(end=0, shape=[0, 2**62, 2**62])}),
+    "'w' is not valid.*too large": joined({"w": entry(end=0, shape=[0, 2**62, 2**62])}),
     "'b' does not begin where": joined({"a": entry(), "b": entry()}, bytes(4)),
     "2 bytes follow": joined({"w": entry()}, bytes(6)),
     "'w' has the dtype 'F6_E2M3'": joined({"w": entry(dtype="F6_E2M3")}, bytes(4)),
@@ -263,12 +273,12 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=3, tree="anything"), "version 3, which is newer.*Upgrade"),
+        (lambda m: m.update(version=4, tree="anything"), "version 4, which is newer.*Upgrade"),
         (lambda m: m["tree"].update(hook=["os.system", "1"]), "'os.system' is not a built-in"),
         (lambda m: m["tree"].update(hook=["positive"]), "not a function"),
         (lambda m: m["tree"].update(storage="tape"), "'tape' is unknown"),
-        (lambda m: m["tree"].update(frosen=True), "unknown field 'frosen'"),
-        (lambda m: m["tree"].pop("frozen"), "no valid 'frozen'"),
+        (lambda m: m["tree"].update(frosen=True), "unknown field `frosen`"),
+        (lambda m: m["tree"].pop("frozen"), "missing required field `frozen`"),
         (lambda m: m["tensors"]["value"].update(shape=[4]), r"'value' is float32\[2, 2\], but .* float32\[4\]"),
         (lambda m: m["tensors"].clear(), "does not list the tensors"),
     ],
@@ -295,8 +305,8 @@ def test_nesting_is_limited_to_100_levels(path):
 
 
 def test_a_header_that_could_not_be_read_is_not_written(path, monkeypatch):
-    monkeypatch.setattr(container, "MAX_HEADER_BYTES", 1000)
-    with pytest.raises(ValueError, match="the limit is 1,000"):
+    monkeypatch.setattr(jsonio, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="more than 1,000 bytes, which is the limit"):
         hp.save(path, {"notes": "x" * 1000})
     assert not path.exists()
 
@@ -380,7 +390,10 @@ def rich(scratch):
     newer = {"w": hp.Param(np.where(table == 7, 0, table), bounds=(np.zeros(10), 200)), "t": table, "zeros": 0 * table}
     newer = hp.tie(hp.lora(newer, "w", rank=1, key=jax.random.key(0)), "t", to="w")
     cases = [*((tree, like, None) for tree, like in trees), (newer, None, None), (newer, newer, {"w": table})]
-    return [(hp.save(scratch, tree, base=base) or scratch.read_bytes(), like, base) for tree, like, base in cases]
+    files = [scratch.with_name(str(i)) for i in range(len(cases))]
+    for file, (tree, _, base) in zip(files, cases, strict=True):
+        hp.save(file, tree, base=base)
+    return [(file.read_bytes(), like, base) for file, (_, like, base) in zip(files, cases, strict=True)]
 
 
 @pytest.mark.parametrize(("field", "value"), [("path", None), ("to", 1), ("fn", "f"), ("shape", ["2"]), ("size", 1)])

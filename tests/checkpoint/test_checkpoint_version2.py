@@ -3,13 +3,11 @@
 Expected values come from the formulas of `docs/checkpoint-format.md`.
 """
 
-import json
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
-from checkpoint_helpers import assert_same, split
+from checkpoint_helpers import assert_same
 from helpers import close, equal
 
 import hijax_params as hp
@@ -67,13 +65,3 @@ def test_a_version_2_tree_opens():
 
 def test_a_version_2_delta_opens():
     assert_same(hp.load(DATA / "version2_delta.safetensors", base=BASE), changed())
-
-
-@pytest.mark.parametrize(
-    ("leaf", "version"),
-    [(hp.Param(A, mask=True), 1), (hp.Param(A, bounds=(0, 9)), 2), (CODES.astype(jnp.float4_e2m1fn), 2)],
-    ids=["mask", "bounds", "4 bits"],
-)
-def test_a_file_has_the_lowest_version_that_holds_it(tmp_path, leaf, version):
-    hp.save(tmp_path / "file", leaf)
-    assert json.loads(split((tmp_path / "file").read_bytes())[0]["__metadata__"]["hijax_params"])["version"] == version

@@ -91,13 +91,13 @@ def test_a_constrained_weight_is_stored_once(path):
 
 
 @pytest.mark.parametrize("form", ["tree", "save", "weights", "shards"])
-def test_the_base_is_found_by_content_in_any_form(path, tmp_path, form):
+def test_the_base_is_found_by_name_in_any_form_and_is_read_under_any_names(path, tmp_path, form):
     half = {"model.a.weight": W.astype(jnp.bfloat16), "model.b.weight": V.astype(jnp.bfloat16)}
     w, v = (x.astype(np.float32) for x in half.values())
     base = {"tree": half, "shards": tmp_path}.get(form, tmp_path / "base.safetensors")
     write_shards(tmp_path, *({name: x} for name, x in half.items()))
     (hp.save if form == "save" else hp.save_weights)(tmp_path / "base.safetensors", half)
-    tree = {"params": {"first": changed(w, 2), "second": v}, "step": 3}
+    tree = {"params": {"a": {"weight": changed(w, 2)}, "b": {"weight": v}}, "step": 3}
     assert trip(path, tree, base) == 32 * 4 + 4 + 8
     assert_same(hp.load(path, base=[v, w]), tree)
 

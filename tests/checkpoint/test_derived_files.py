@@ -204,7 +204,7 @@ def test_a_source_with_the_same_parts_loads_by_parts(path):
     hp.save(path, source)
     for given in (source, path):
         assert_same(hp.load_weights(target, given), source)
-        with pytest.raises(ValueError, match="'alpha': 3.0.*but the tree has.*'alpha': 5.0"):
+        with pytest.raises(ValueError, match="alpha=3.0.*but the tree has.*alpha=5.0"):
             hp.load_weights(adapted({"w": V}, alpha=5), given)
     equal(hp.load_weights({"w": V}, source)["w"], source["w"].value)
     with pytest.raises(ValueError, match="lacks:\n  'w/b'\n  'w/base'"):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import equinox as eqx
 import jax
@@ -15,7 +16,6 @@ from flax import nnx
 from helpers import ALL_KINDS, F, T, close, equal, make
 
 import hijax_params as hp
-from hijax_params._files import container
 
 W = np.array([[1.5, 2.0, 0.5], [0.25, 3.0, 4.0]], np.float32)
 RNG = np.random.default_rng(0)
@@ -77,7 +77,7 @@ def test_each_weight_goes_to_its_own_sharding(offer):
 
 def test_one_error_has_all_that_does_not_fit_and_no_numbers_are_read(path, monkeypatch):
     safetensors.numpy.save_file({"t": W.T.copy(), "half": W.astype("f2"), "layer": W[0], "extra": W}, path)
-    monkeypatch.setattr(container, "_fetch", lambda *args: pytest.fail("numbers were read"))
+    monkeypatch.setattr("hijax_params._files.safetensors._fetch", lambda *args: pytest.fail("numbers were read"))
     with pytest.raises(ValueError, match="model.safetensors") as caught:
         hp.load_weights({"t": W, "half": W, "layer": W, "absent": W, "step": 3, "key": jax.random.key(0)}, path)
     for line in [
@@ -297,7 +297,11 @@ def test_shards_stay_within_their_size_and_replace_every_earlier_form(tmp_path):
     (tmp_path / "other-00001-of-00002.safetensors").write_text("")
     for size, counts in [(48, [2, 1, 1]), (None, []), ("24B", [1, 1, 1, 1]), ("0.44KiB", [3, 1]), ("1 GB", [])]:
         hp.save_weights(tmp_path, tree, max_shard_size=size)
-        shards = [f"model-{i + 1:05}-of-{len(counts):05}.safetensors" for i in range(len(counts))]
+        shards = sorted(file.name for file in tmp_path.glob("model-*"))
+        # Only shards that replace nothing have the usual names, which a reader of the earlier save cannot be opening.
+        tag = "" if size == 48 else "-[0-9a-f]{12}"
+        for i, shard in enumerate(shards):
+            assert re.fullmatch(f"model{tag}-{i + 1:05}-of-{len(counts):05}.safetensors", shard)
         names = [*shards, "model.safetensors.index.json"] if shards else ["model.safetensors"]
         assert sorted(file.name for file in tmp_path.iterdir()) == [
             "config.json",

@@ -1,4 +1,4 @@
-"""Deltas: each tensor as a patch over a tensor of the base or over a constant, wherever that is smaller.
+"""Deltas: each tensor as a patch over its namesake in the base or over a constant, wherever that is smaller.
 
 Only numbers are compared, and never rules, so what trained and was frozen later is kept. A constant serves for masks,
 and for optimizer state that is zero where entries are held.
@@ -8,69 +8,65 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from ..._trees import paths as _paths
-from .. import manifest
-from ..manifest import Node
-from ..problems import listing
+from .. import shards, sources
+from ..errors import listing
 from ..tensors import DTYPES, Tensor, to_host
-from . import patches
-from .bases import Base, sample
+from . import manifest, patches
+from .bases import Base
 from .describe import free_name
+from .manifest import Checkpoint, Node
 from .patches import Patch
 
-_SMALL = 128  # in bytes: a tensor of this size may equal another by chance, and is not worth a search
+_SMALL = 128  # in bytes: a constant is not worth a search in a tensor of this size
+# A few bytes of manifest can claim any size. Adam's state and the masks of a real run take under 16 times its base.
+_MAX_GROWTH, _MAX_EXTRA_BYTES = 16, 64 * 2**30
 
 
-def against(base: Base, tree: Node, tensors: Mapping[str, Tensor]) -> tuple[Node, dict[str, Tensor]]:
-    """The manifest of a delta, and the tensors that its file holds."""
-    whole = dict(tensors)
-    for node in manifest.nodes(tree):
-        if isinstance(node.get("constraint"), list):  # the value follows from the raw numbers
+def against(base: Base, checkpoint: Checkpoint) -> Checkpoint:
+    """The delta of `checkpoint`, whose nodes it takes over."""
+    whole = dict(checkpoint.tensors)
+    for node in manifest.nodes(checkpoint.tree):
+        if "name" in node.get("constraint", ()):  # it is built in, so the value follows from the raw numbers
             del whole[node["tensor"]]
             node["tensor"] = node["raw"]
+    numbers = {node.get(field) for node in manifest.nodes(checkpoint.tree) for field in ("tensor", "raw")}
     stored: dict[str, Tensor] = {}
     patched: dict[str, Node] = {}
-    used: dict[tuple[str, str], int] = {}
-    numbers = {node.get(field) for node in manifest.nodes(tree) for field in ("tensor", "raw")}  # the rest are rules
+    used: dict[tuple[str, str], int] = {}  # the place of each of the base's tensors in the delta's list
     for name, tensor in whole.items():
         namesake = base.namesake(name, tensor) if name in numbers else None
         if namesake is not None:  # even if all of it has changed, it tells this base from another
             used.setdefault((namesake, tensor.dtype), len(used))
         with _paths.at(name):
-            over, patch = _smallest(to_host(tensor.fetch()), base if name in numbers else None, namesake)
-        if patch is None:
+            smallest = _smallest(to_host(tensor.fetch()), base, namesake)
+        if smallest is None:
             stored[name] = tensor
             continue
-        entry = patched[name] = manifest.entry(tensor)
-        entry["over"] = over.hex() if isinstance(over, bytes) else used.setdefault((over, tensor.dtype), len(used))
+        over, patch = smallest
+        entry = patched[name] = {"dtype": tensor.dtype, "shape": tensor.shape}
+        entry["over"] = over.hex() if isinstance(over, bytes) else used[over, tensor.dtype]
         for field, part in _parts(tensor, patch).items():
             entry[field] = free_name(f"{name}:{field}", collections.ChainMap(whole, stored))
             stored[entry[field]] = part
-    result = manifest.of(tree, stored)
-    result["tensors"] |= patched
-    return result | {"version": 2, "base": {"name": base.label, "tensors": [base.record(*key) for key in used]}}, stored
+    _check_growth(patched, base)
+    records = [base.record(*key) for key in used]
+    return Checkpoint(checkpoint.tree, stored, patched, {"name": base.label, "tensors": records})
 
 
-def _smallest(array: np.ndarray, base: Base | None, namesake: str | None) -> tuple[str | bytes, Patch | None]:
+def _smallest(array: np.ndarray, base: Base, namesake: str | None) -> tuple[str | bytes, Patch] | None:
     """The name or the constant over which `array` is smallest, with its patch. None if it is smallest as it is."""
-
-    def references() -> Iterator[str | bytes | None]:
-        yield namesake
-        if array.nbytes > _SMALL:
-            ((constant, count),) = collections.Counter(entries := sample(array)).most_common(1)
-            yield constant if count >= len(entries) / 4 else None
-            yield base.lookalike(array) if base is not None and size > array.nbytes / 2 else None
-
-    best: tuple[str | bytes, Patch | None] = "", None
-    size, tried = array.nbytes, set()
-    for over in references():
-        if over is None or over in tried or not size:
+    best, size = None, array.nbytes
+    for over in (namesake, patches.common_entry(array) if array.nbytes > _SMALL else None):
+        if over is None or not size:
             continue
-        tried.add(over)
         reference = _reference(over, array.dtype.name, base)
         if reference.ndim and reference.shape != array.shape:
             reference = patches.resized(reference, array.shape)
@@ -95,35 +91,88 @@ def _parts(tensor: Tensor, patch: Patch) -> dict[str, Tensor]:
     }
 
 
-def applied(delta: Node, stored: Mapping[str, Tensor], base: Base | None) -> dict[str, Tensor]:
-    """All the tensors of a delta. Its base is checked now, and they are put together when they are fetched."""
-    patched = {name: entry for name, entry in delta["tensors"].items() if "over" in entry}
-    needed = {entry["over"] for entry in patched.values() if isinstance(entry["over"], int)}
-    saved_over = f"the base {delta['base']['name']!r}" if delta["base"]["name"] else "a base"
+def _check_growth(patched: Mapping[str, Node], base: Base | None) -> None:
+    size = sum(math.prod(entry["shape"]) * DTYPES[entry["dtype"]].itemsize for entry in patched.values())
+    if size > _MAX_EXTRA_BYTES + _MAX_GROWTH * sum(x.nbytes for x in (base.tensors.values() if base else ())):
+        raise ValueError(
+            f"the delta stands for {size:,} bytes, and the limit is {_MAX_EXTRA_BYTES // 2**30} GiB more than "
+            f"{_MAX_GROWTH} times its base. Save so large a tree without base=."
+        )
+
+
+def safe_to_replace(path: Path, base: Base) -> Base:
+    """`base`, without any tensor that would be lost if a delta replaced what is at `path`.
+
+    A base that is a tree does not say where its numbers came from, so they may have come from there.
+    """
+    present = [file for file in (path, shards.index_for(path)) if file.is_file()]  # a file would hide the index
+    if any(file.samefile(other) for file in base.files for other in present):
+        raise ValueError(f"{str(path)!r} is the base, without which the new file could not be read. Pass another path.")
+    if base.files or not present:
+        return base
+    try:
+        with sources.opened(os.fspath(present[0])) as source:
+            if (earlier := manifest.of_source(source)) and earlier.base is not None:
+                kept = {name: base.tensors[name] for name in base.tensors.keys() - _taken_from(earlier, base)}
+                return Base(kept, [], None)
+    except ValueError:  # it is no checkpoint that can be read, such as the empty file of `tempfile.mkstemp`
+        return base
+    raise ValueError(
+        f"{str(path)!r} is a whole checkpoint, which may be the only copy of the base that the new file needs. "
+        "Pass another path, pass the path of the base as base=, or delete the file first."
+    )
+
+
+def _taken_from(delta: Checkpoint, base: Base) -> set[str]:
+    """The tensors of `base` that have numbers which `delta` holds, as the tree that was loaded from it does."""
+    taken = set()
+    for name in {node.get("raw", node["tensor"]) for node in manifest.nodes(delta.tree) if "tensor" in node}:
+        entry = delta.patched.get(name)
+        tensor = delta.tensors[name] if entry is None else _patched(delta, entry, None, base)
+        namesake = base.namesake(name, tensor)
+        if namesake is None or base.tensors[namesake].shape != tensor.shape:
+            continue
+        if entry is not None and isinstance(entry["over"], int):
+            assert delta.base is not None
+            if base.record(namesake, tensor.dtype)["sha256"] == delta.base["tensors"][entry["over"]]["sha256"]:
+                continue  # it is the earlier delta's base
+            tensor = _patched(delta, entry, namesake, base)  # which changes nothing if it has that patch already
+            if "at" not in entry:
+                continue
+        if np.array_equal(patches.bits(to_host(tensor.fetch())), patches.bits(base.read(namesake, tensor.dtype))):
+            taken.add(namesake)
+    return taken
+
+
+def applied(delta: Checkpoint, base: Base | None) -> Checkpoint:
+    """The whole checkpoint. The base is checked now, and each tensor is put together when it is fetched."""
+    assert delta.base is not None
+    needed = {entry["over"] for entry in delta.patched.values() if isinstance(entry["over"], int)}
+    saved_over = f"the base {delta.base['name']!r}" if delta.base["name"] else "a base"
     if base is None and needed:
         raise ValueError(f"it holds only what differs from {saved_over}. Pass that tree or checkpoint as base=.")
+    _check_growth(delta.patched, base)
     names, problems = {}, []
-    for i, record in enumerate(delta["base"]["tensors"] if base else ()):
-        assert base is not None
-        is_there = base.named(record) is not None
-        if (is_there or i in needed) and (name := base.find(record)) is not None:
-            names[i] = name
-        elif is_there or i in needed:
-            problems.append(
-                f"{record['name']!r}: {'has other numbers' if is_there else 'is not there, under any name'}"
-            )
+    for i, record in enumerate(delta.base["tensors"]):
+        if base is not None and (i in needed or base.named(record) is not None):
+            names[i] = base.find(record)
+            fault = "is not there, under any name" if base.named(record) is None else "has other numbers"
+            problems += [f"{record['name']!r}: {fault}"] if names[i] is None else []
     if problems:
         given = repr(base.label) if base and base.label else "the tree"
         raise ValueError(listing(f"it was saved against {saved_over}, and {given} given as base= is another", problems))
+    rebuilt = {name: _patched(delta, entry, names.get(entry["over"]), base) for name, entry in delta.patched.items()}
+    return Checkpoint(delta.tree, {**delta.tensors, **rebuilt})
 
-    def fetch(entry: Node) -> np.ndarray:
-        over = names[entry["over"]] if isinstance(entry["over"], int) else bytes.fromhex(entry["over"])
-        array = patches.resized(_reference(over, entry["dtype"], base), tuple(entry["shape"]))
-        if "at" in entry:
-            patches.apply(array, *(np.asarray(stored[entry[field]].fetch()) for field in ("at", "rows")))
-        return array
 
-    return dict(stored) | {
-        name: Tensor(entry["dtype"], tuple(entry["shape"]), functools.partial(fetch, entry))
-        for name, entry in patched.items()
-    }
+def _patched(delta: Checkpoint, entry: Node, name: str | None, base: Base | None) -> Tensor:
+    """The tensor of `entry`, over the base's tensor `name`, or over its constant."""
+    return Tensor(entry["dtype"], tuple(entry["shape"]), functools.partial(_fetch, delta, entry, name, base))
+
+
+def _fetch(delta: Checkpoint, entry: Node, name: str | None, base: Base | None) -> np.ndarray:
+    over = bytes.fromhex(entry["over"]) if name is None else name
+    array = patches.resized(_reference(over, entry["dtype"], base), tuple(entry["shape"]))
+    if entry.get("at") is not None:
+        patches.apply(array, *(np.asarray(delta.tensors[entry[field]].fetch()) for field in ("at", "rows")))
+    return array

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Container, Hashable
 from typing import Any
@@ -13,35 +12,33 @@ import numpy as np
 import optax
 
 from ..._jax import tracing
-from ..._jax.types import Shape, Shaped, T
+from ..._jax.types import Shape, Shaped
 from ..._optimizer import OptimizerState, Seat
 from ..._param import Derived, Param, like, map_leaves, refs_of, rules_of
 from ..._rules import encoding, formula
 from ..._rules.rules import Rules
-from ..._storage import storage_for
 from ..._trees import paths as _paths
 from ..._trees.frameworks import load_backends
 from ..._trees.paths import join
 from ..._trees.walk import Keys, unboxed
-from ...constraints import Constraint
-from .. import container, manifest
-from .. import nodes as kinds
-from ..manifest import Node
-from ..tensors import DTYPES, Array, Tensor
+from .. import pytrees, safetensors
+from ..tensors import DTYPES, Array, Tensor, numbers_of, require_numbers
+from . import manifest
+from .manifest import Checkpoint, Node
 
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-def describe(tree: object, left_out: Container[int] = ()) -> tuple[Node, dict[str, Tensor]]:
+def describe(tree: object, left_out: Container[int] = ()) -> Checkpoint:
     """`left_out` has the ids of leaves to describe as None."""
     load_backends()
     describer = _Describer(left_out)
-    return describer.node(tree, ()), describer.named_tensors()
+    return Checkpoint(describer.node(tree, ()), describer.named_tensors())
 
 
 def free_name(name: str, taken: Container[str]) -> str:
     names = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
-    return next(name for name in names if name not in taken and name != container.METADATA)
+    return next(name for name in names if name not in taken and name != safetensors.METADATA)
 
 
 class _Describer:
@@ -56,7 +53,7 @@ class _Describer:
         tensors: dict[str, Tensor] = {}
         late = []
         for node, field, name, tensor in sorted(self._wanted, key=lambda wanted: wanted[1] != "tensor"):
-            if name in tensors or name == container.METADATA:
+            if name in tensors or name == safetensors.METADATA:
                 late.append((node, field, name, tensor))
             else:
                 node[field], tensors[name] = name, tensor
@@ -66,10 +63,10 @@ class _Describer:
         return tensors
 
     def _tensor(self, node: Node, field: str, path: str, like: Shaped | Param, fetch: Callable[[], Array]) -> None:
-        if like.dtype.name not in DTYPES or len(like.shape) >= container.MAX_RANK:
+        if like.dtype.name not in DTYPES or len(like.shape) >= safetensors.MAX_RANK:
             raise TypeError(
                 f"an array of dtype {like.dtype} and {len(like.shape)} axes cannot be saved. "
-                f"Convert it to a dtype of JAX, with fewer than {container.MAX_RANK} axes."
+                f"Convert it to a dtype of JAX, with fewer than {safetensors.MAX_RANK} axes."
             )
         name = (path or "value").encode(errors="backslashreplace").decode() + ("" if field == "tensor" else f":{field}")
         self._wanted.append((node, field, name, Tensor(like.dtype.name, tuple(like.shape), fetch)))
@@ -87,19 +84,19 @@ class _Describer:
             )
         with _paths.at(join(keys)):
             content = None if id(boxed) in self._left_out else unboxed(boxed)[0]
-            branch = kinds.branch(content)
+            branch = pytrees.branch(content)
             if branch is None:
                 node = self._leaf(content, join(keys))
         if branch is not None:
             node = self._branch(content, branch[0], keys)
-        identity = kinds.identity(boxed, content)
+        identity = pytrees.identity(boxed, content)
         if identity is None and node["kind"] in ("object", "derived") and not isinstance(content, tuple):
             identity = id(content)  # a module that is used twice
         if identity is not None:
             self._share(node, "shared", identity, boxed)
         return node
 
-    def _branch(self, content: object, children: kinds.Children, keys: Keys) -> Node:
+    def _branch(self, content: object, children: pytrees.Children, keys: Keys) -> Node:
         if content is None or isinstance(content, optax.MaskedNode):
             return {"kind": "none" if content is None else "absent"}
         if len(dict(children)) != len(children):
@@ -110,7 +107,7 @@ class _Describer:
             children = [(part, getattr(content, part)) for part in manifest.OPTIMIZER_PARTS]
         elif isinstance(content, Derived):
             node = {"kind": "derived", "fn": formula.encode(content.fn)}
-        elif type(content) in (list, tuple) or (type(content) is dict and all(map(manifest.is_key, content))):
+        elif type(content) in (list, tuple) or (type(content) is dict and all(map(pytrees.is_key, content))):
             node = {"kind": type(content).__name__}
         node["children"] = [[key, self.node(child, (*keys, key))] for key, child in children]
         return node
@@ -133,10 +130,10 @@ class _Describer:
             return self._param(leaf, path)
         if type(leaf) is str or (type(leaf) is int and not -(2**63) <= leaf < 2**63):
             return {"kind": "literal", "value": leaf}
-        kinds.refuse_hidden_weights(leaf)
-        if (text := kinds.external_text(leaf)) is not None:
+        pytrees.refuse_hidden_weights(leaf)
+        if (text := pytrees.external_text(leaf)) is not None:
             return {"kind": "external", "text": text}
-        if isinstance(leaf, kinds.ARRAYS + kinds.NUMBERS) or tracing.is_ref(leaf):
+        if isinstance(leaf, pytrees.ARRAYS + pytrees.NUMBERS) or tracing.is_ref(leaf):
             return self._array(leaf, path)
         raise TypeError(
             f"a {type(leaf).__name__} cannot be saved: leaves are Params, arrays, numbers, strings and functions. "
@@ -150,7 +147,7 @@ class _Describer:
             raise TypeError("a NumPy masked array would lose its mask. Save its `.data` and its `.mask`.")
         if isinstance(leaf, np.ndarray | np.generic):
             node["form"] = "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar"
-        elif isinstance(leaf, kinds.NUMBERS):
+        elif isinstance(leaf, pytrees.NUMBERS):
             dtype = next(dtype for kind, dtype in _NUMBER_DTYPES.items() if isinstance(leaf, kind))
             node["form"], leaf = "python", np.asarray(leaf, dtype)
         elif tracing.is_ref(leaf):
@@ -161,7 +158,7 @@ class _Describer:
         def current() -> jax.Array:
             return leaf[...] if node["form"] == "ref" else leaf
 
-        if not kinds.is_key_array(leaf):
+        if not pytrees.is_key_array(leaf):
             self._tensor(node, "tensor", path, leaf, current)
             return node
         node["key"], data = jax.random.key_impl(current()), jax.random.key_data(current())
@@ -187,29 +184,6 @@ class _Describer:
         return node
 
 
-def numbers_of(param: Param, constraint: Constraint | None) -> jax.Array:
-    needs_work = constraint is not None or storage_for(rules_of(param)).packs_trainable
-    return _computed(param, constraint) if needs_work else param.raw
-
-
-# Under jit the steps are fused, so that the result is the only array that they allocate.
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _computed(param: Param, constraint: Constraint | None) -> jax.Array:
-    return param.raw if constraint is None else constraint.forward(param.raw)
-
-
-@jax.jit
+@jax.jit  # which fuses the steps, so that only the result is allocated
 def _mask(param: Param) -> jax.Array:
     return jnp.broadcast_to(jnp.asarray(param.mask), param.shape)
-
-
-def require_numbers(leaf: T) -> T:
-    if isinstance(leaf, tracing.Tracer):
-        raise TypeError("the value is traced. Save outside jit, grad and other transforms.")
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        raise TypeError("the value is only a shape, and has no numbers to save.")
-    if isinstance(leaf, jax.Array) and leaf.is_deleted():
-        raise ValueError("the array was donated or deleted. Save the tree that the step returned.")
-    return leaf

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Mapping
+import functools
+import warnings
+from pathlib import Path
 from typing import Any
 
-from .. import container, manifest
-from ..atomic import replace
-from ..sources import INDEX, PathLike, checked_path, loading, opened
-from ..tensors import Tensor
-from . import bases, deltas
+from .. import atomic, errors, safetensors, sources
+from ..layout import Layout
+from ..loader import Loader
+from ..sources import PathLike, checked_path
+from ..tensors import Tensor, fits_jax
+from . import bases, deltas, manifest
 from .describe import describe
-from .foreign import restore_foreign
+from .manifest import Checkpoint
 from .restore import restore
 
 
@@ -30,19 +32,21 @@ def save(path: PathLike, tree: object, *, base: object = None) -> None:
     >>> hp.load("model.safetensors")
     {'w': Param([1., 1.], dtype=float32, frozen=True), 'step': 3}
     """
-    path = checked_path(path, "save(path, tree)")
-    node, tensors = describe(tree)
-    if base is None:
-        return _write(path, manifest.of(node, tensors), tensors)
-    with bases.opened(base, tree) as found:
-        # A single file would also hide the index of the same name.
-        if any(os.path.exists(x) and file.samefile(x) for file in found.files for x in (path, path + INDEX)):
-            raise ValueError(f"{path!r} is the base, without which the new file could not be read. Pass another path.")
-        _write(path, *deltas.against(found, node, tensors))
-
-
-def _write(path: str, content: manifest.Node, tensors: Mapping[str, Tensor]) -> None:
-    replace(path, lambda file: container.write(file, tensors, {manifest.KEY: manifest.encode(content)}))
+    file = Path(checked_path(path, "save(path, tree)"))
+    checkpoint = describe(tree)
+    with contextlib.ExitStack() as stack:
+        if base is not None:
+            found = stack.enter_context(bases.opened(base, tree))
+            named = bases.numbers(checkpoint).items()
+            if found.tensors and not any(found.namesake(name, tensor) for name, tensor in named):
+                warnings.warn(
+                    f"no path of the tree ends like a name in the base, such as {next(iter(found.tensors))!r}, so all "
+                    "is saved whole. Pass a base with the tree's layout, such as the tree that hp.load_weights gave.",
+                    stacklevel=2,
+                )
+            checkpoint = deltas.against(deltas.safe_to_replace(file, found), checkpoint)
+        metadata = {manifest.KEY: manifest.encode(checkpoint)}
+        atomic.write(file, functools.partial(safetensors.write, tensors=checkpoint.tensors, metadata=metadata))
 
 
 def load(path: PathLike, like: object = None, *, base: object = None) -> Any:
@@ -60,10 +64,24 @@ def load(path: PathLike, like: object = None, *, base: object = None) -> Any:
     {'w': Param([1., 1.], dtype=float32, mask=1/2)}
     """
     path = checked_path(path, "load(path, like)")
-    with loading(repr(path)), opened(path) as source:
-        if source.manifest is None:
-            return restore_foreign({name: container.readable(name, x) for name, x in source.tensors.items()}, like)
-        if "base" not in source.manifest:
-            return restore(source.manifest["tree"], source.tensors, like)
+    with errors.loading(repr(path)), sources.opened(path) as source:
+        checkpoint = manifest.of_source(source)
+        if checkpoint is None:
+            return _load_plain({name: safetensors.readable(name, x) for name, x in source.tensors.items()}, like)
+        if checkpoint.base is None:
+            return restore(checkpoint, like)
         with contextlib.nullcontext() if base is None else bases.opened(base) as found:
-            return restore(source.manifest["tree"], deltas.applied(source.manifest, source.tensors, found), like)
+            return restore(deltas.applied(checkpoint, found), like)
+
+
+def _load_plain(tensors: dict[str, Tensor], like: object) -> object:
+    """The tensors of another tool's file, which has no rules."""
+    if like is None:
+        forms = {name: "jax" if fits_jax(tensor.dtype) else "numpy" for name, tensor in tensors.items()}
+        arrays = [[name, {"kind": "array", "tensor": name, "form": form}] for name, form in forms.items()]
+        return restore(Checkpoint({"kind": "dict", "children": arrays}, tensors), None)
+    loader = Loader(Layout(like), cast=False)
+    for name, tensor in tensors.items():
+        loader.offer(name, tensor)
+    loader.check(loader.missing(with_state=True), loader.extra)
+    return loader.load(keep_numpy=True)

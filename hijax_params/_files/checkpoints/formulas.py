@@ -13,12 +13,12 @@ import jax
 from ..._param import Derived, Param, refs_of, with_parts
 from ..._rules import formula
 from ..._trees.sites import Sites
-from .. import manifest
-from .. import nodes as kinds
-from ..manifest import Node
-from ..problems import Mismatch
+from .. import pytrees
+from ..errors import Mismatch
 from ..tensors import DTYPES, Tensor, sharding_of, text
+from . import manifest
 from .leaves import NO_LIKE
+from .manifest import Node
 
 
 def planned(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formula.Function, dict[str, object]]:
@@ -27,7 +27,7 @@ def planned(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formu
         raise Mismatch("only `like` has a derived parameter here. To put plain weights into one, use hp.load_weights")
     fn, parts = _function(node, like), dict(manifest.children(node))
     # An optimizer's state mirrors a tie, and has an empty place for a frozen weight. Neither holds anything.
-    is_empty = not any("tensor" in x for x in manifest.nodes(node)) and not any(kinds.places(like))
+    is_empty = not any("tensor" in x for x in manifest.nodes(node)) and not any(pytrees.leaves(like))
     if like is NO_LIKE or (is_empty and not isinstance(like, Derived)):
         return fn, dict.fromkeys(parts, NO_LIKE)
     is_alike = isinstance(like, Derived) and like.parts.keys() == parts.keys()
@@ -38,7 +38,7 @@ def planned(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formu
         )
     if is_alike and parts:
         return fn, dict(like.parts)
-    if not isinstance(like, (Param, Derived, float, *kinds.ARRAYS)):
+    if not isinstance(like, (Param, Derived, float, *pytrees.ARRAYS)):
         raise Mismatch(f"a derived parameter in the checkpoint, a {type(like).__name__} in `like`")
     types = {name: _abstract(part, tensors) for name, part in parts.items()}
     saved, given = with_parts(fn, types), Param(like) if isinstance(like, float) else like

@@ -15,11 +15,10 @@ import numpy as np
 
 from ..._jax.types import Shape
 from ..._param import Edits, Param, refs_of
-from .. import nodes as kinds
-from ..container import damaged
-from ..manifest import Node
-from ..problems import Mismatch
+from .. import pytrees
+from ..errors import Mismatch, damaged
 from ..tensors import DTYPES, Array, Mover, Tensor, fits_jax, sharding_of, text, to_host
+from .manifest import Node
 from .params import ParamPlanner
 
 Build = Callable[[], Any]
@@ -35,12 +34,10 @@ class LeafPlanner:
         self._sources: dict[int, Hashable] = {}
 
     def plan(self, node: Node, like: object) -> Build:
-        if node["kind"] == "kept":
-            return lambda: like
         if node["kind"] == "external":
             if like is NO_LIKE:
                 raise Mismatch(f"a checkpoint holds no code ({node['text']}), so this must come from `like`")
-            if kinds.external_text(like) != node["text"]:
+            if pytrees.external_text(like) != node["text"]:
                 raise Mismatch(f"{node['text']} in the checkpoint, {_text_of(like)} in `like`")
             return lambda: like
         if node["kind"] == "literal":
@@ -61,12 +58,12 @@ class LeafPlanner:
 
     def _compare(self, node: Node, like: Any) -> None:
         dtype, shape = self._type(node)
-        if isinstance(like, (Param, *kinds.ARRAYS)) or refs_of(like):
+        if isinstance(like, (Param, *pytrees.ARRAYS)) or refs_of(like):
             # A step count starts as a Python number and leaves jit as an array, so only its kind can be compared.
             same_dtype = _kind(dtype) == _kind(like.dtype) if node.get("form") == "python" else _same(dtype, like.dtype)
             fits = same_dtype and shape == like.shape
         else:
-            fits = isinstance(like, kinds.NUMBERS) and shape == () and _kind(dtype) == _kind(np.dtype(type(like)))
+            fits = isinstance(like, pytrees.NUMBERS) and shape == () and _kind(dtype) == _kind(np.dtype(type(like)))
             fits |= type(like) in (int, float) and shape == () and _kind(dtype) in ("integer", "floating")
         if not fits:
             raise Mismatch(f"{text(dtype, shape)} in the checkpoint, {_text_of(like)} in `like`")
@@ -89,7 +86,7 @@ class LeafPlanner:
             return lambda: to_host(tensor.fetch()).item()
         if form == "python":
             return self._placed(lambda: jnp.asarray(to_host(tensor.fetch()).item(), like.dtype), like)
-        on_host = form.startswith("numpy") if like is NO_LIKE or type(like) in kinds.NUMBERS else _is_numpy(like)
+        on_host = form.startswith("numpy") if like is NO_LIKE or type(like) in pytrees.NUMBERS else _is_numpy(like)
         if on_host and "key" not in node:
             is_scalar = form == "numpy_scalar" or isinstance(like, np.generic)
             return lambda: np.require(to_host(tensor.fetch()), requirements="W")[() if is_scalar else ...]
@@ -136,4 +133,4 @@ def _kind(dtype: np.dtype) -> str | None:
 def _text_of(leaf: object) -> str:
     if hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type):
         return text(leaf.dtype, leaf.shape)
-    return kinds.external_text(leaf) or f"a value of type {type(leaf).__name__}"
+    return pytrees.external_text(leaf) or f"a value of type {type(leaf).__name__}"

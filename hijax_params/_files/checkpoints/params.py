@@ -19,10 +19,9 @@ from ..._rules.masks import StaticMask, as_booleans
 from ..._rules.rules import Rules
 from ..._storage import storage_for
 from ...constraints import Constraint
-from ..container import damaged
-from ..manifest import Node
-from ..problems import Mismatch
+from ..errors import Mismatch, damaged
 from ..tensors import Mover, Tensor, sharding_of
+from .manifest import Node
 
 
 class ParamPlanner:
@@ -45,10 +44,6 @@ class ParamPlanner:
 
     def _rules(self, node: Node, like: Any) -> Rules:
         """All but the mask, which has yet to be read."""
-        if node.get("foreign"):
-            if isinstance(like.mask, jax.ShapeDtypeStruct):
-                raise Mismatch("the file has no masks, and the dynamic mask in `like` is only a shape. Pass a real one")
-            return rules_of(like).replace(mask=None, frozen=like.frozen)
         own = {kind: _own_function(kind, name, like) for kind, name in encoding.own_functions(node).items()}
         rules = encoding.decode(node | {"mask": None}, (), self.fetch, **own)
         if rules not in self._valid:
@@ -62,10 +57,7 @@ class ParamPlanner:
         raw = as_array(raw)
         mask: Any = self.tensors[node["mask"]].fetch() if "mask" in node else None
         mask_for = tuple(node.get("mask_for", raw.shape))
-        if node.get("foreign"):
-            raw, mask, static = raw_for(raw, rules, is_saved=True), like.mask, rules_of(like).mask
-            mask_for = mask_for if static is None else static.value_shape
-        elif rules.constraint is not None and node["raw"] != node["tensor"]:
+        if rules.constraint is not None and node["raw"] != node["tensor"]:
             saved = self.to_device(self.tensors[node["tensor"]].fetch(), sharding_of(raw))
             raw = _agreeing_with(saved, raw, rules)
             del saved

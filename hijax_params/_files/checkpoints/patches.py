@@ -6,16 +6,18 @@ takes the fewest bytes is used.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 
 import numpy as np
 
 from ..._jax.types import Shape
-from ..container import damaged
+from ..errors import damaged
 from ..tensors import new_array
 
 _OVERHEAD = 64  # in bytes: a patch that saves less is not worth its two tensors
+_SAMPLES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Patch:
 def bits(array: np.ndarray) -> np.ndarray:
     """A view in which NaN equals itself and -0 is not 0."""
     return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
+
+
+def common_entry(array: np.ndarray) -> bytes | None:
+    """The entry that fills a quarter of a sample of `array`, if one does. The golden ratio avoids any period."""
+    places = (np.arange(_SAMPLES) * 0.6180339887498949 % 1 * array.size).astype(np.int64)
+    entries = bits(array).reshape(-1)[places].view(f"V{array.itemsize}").tolist()
+    ((entry, count),) = collections.Counter(entries).most_common(1)
+    return entry if count >= _SAMPLES / 4 else None
 
 
 def between(array: np.ndarray, reference: np.ndarray) -> Patch:

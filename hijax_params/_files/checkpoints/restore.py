@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -23,22 +23,21 @@ from ..._trees import paths as _paths
 from ..._trees.frameworks import box_for, linked, load_backends
 from ..._trees.paths import join
 from ..._trees.walk import Keys, unboxed
-from .. import manifest
-from .. import nodes as kinds
-from ..manifest import Node
-from ..problems import Mismatch, listing
-from ..tensors import Tensor, to_host
-from . import formulas
+from .. import pytrees
+from ..errors import Mismatch, listing
+from ..tensors import to_host
+from . import formulas, manifest
 from .leaves import NO_LIKE, Build, LeafPlanner
+from .manifest import Checkpoint, Node
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
 _PLAIN = {"dict": dict, "list": list, "tuple": tuple}
 _EMPTY = {"none": None, "absent": optax.MaskedNode()}
 
 
-def restore(tree: Node, tensors: Mapping[str, Tensor], like: object, problems: tuple[str, ...] = ()) -> object:
+def restore(checkpoint: Checkpoint, like: object) -> object:
     load_backends()
-    planner = _Planner(LeafPlanner(tensors), list(problems))
+    tree, planner = checkpoint.tree, _Planner(LeafPlanner(checkpoint.tensors), [])
     build = planner.plan(tree, NO_LIKE if like is None else like, ())
     if planner.problems:
         heading = "it cannot be loaded as it is" if like is None else "it does not fit `like`"
@@ -161,7 +160,7 @@ class _Planner:
 
     def _content(self, node: Node, like: object, keys: Keys) -> Build:
         kind, is_branch = node["kind"], "children" in node or node["kind"] in _EMPTY
-        branch = None if like is NO_LIKE else kinds.branch(like)
+        branch = None if like is NO_LIKE else pytrees.branch(like)
         if kind == "derived" or isinstance(like, Derived):
             return self._derived(node, like, keys)
         if like is NO_LIKE and is_branch:
@@ -203,7 +202,7 @@ class _Planner:
             return lambda: {key: build() for key, build in builds.items()}
         return lambda: _PLAIN[kind](build() for build in builds.values())
 
-    def _children(self, saved: list[tuple[Hashable, Node]], given: kinds.Children, keys: Keys) -> list[Build]:
+    def _children(self, saved: list[tuple[Hashable, Node]], given: pytrees.Children, keys: Keys) -> list[Build]:
         # Containers disagree on whether an index is 0 or "0", so that counts only where it tells two children apart.
         label = str if all(len({str(key) for key, _ in side}) == len(side) for side in (saved, given)) else repr
         unused = {label(key): (key, child) for key, child in saved}
@@ -225,7 +224,7 @@ class _Planner:
             self._only_saved(child, (*keys, key))
 
     def _only_like(self, like: object, keys: Keys) -> None:
-        for its_keys, _, _ in kinds.places(like, keys):
+        for its_keys, _, _ in pytrees.leaves(like, keys):
             self._problem(its_keys, "only in `like`")
 
     def _optimizer(self, node: Node, like: OptimizerState, keys: Keys) -> Build:

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from .. import manifest
-from ..sources import Source, loading
+from ..errors import loading
 from ..tensors import DTYPES, Array, Tensor
+from . import manifest
 from .describe import describe
 from .restore import restore
 
@@ -31,9 +31,9 @@ def to_state(tree: object) -> dict[str, Array]:
     >>> sorted(hp.to_state({"layer": {"w": hp.Param(jnp.ones(2), mask=[True, False])}}))
     ['hijax_params+manifest', 'layer.w', 'layer.w:mask']
     """
-    node, tensors = describe(tree)
-    state = {_key(name): _own(tensor.fetch()) for name, tensor in tensors.items() if tensor.nbytes}
-    return state | {_MANIFEST: np.frombuffer(manifest.encode(manifest.of(node, tensors)).encode(), np.uint8).copy()}
+    checkpoint = describe(tree)
+    state = {_key(name): _own(tensor.fetch()) for name, tensor in checkpoint.tensors.items() if tensor.nbytes}
+    return state | {_MANIFEST: np.frombuffer(manifest.encode(checkpoint).encode(), np.uint8).copy()}
 
 
 def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
@@ -46,9 +46,9 @@ def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
         if not (isinstance(state, Mapping) and _MANIFEST in state):
             raise ValueError(f"it has no {_MANIFEST!r}. Pass the whole dict that hp.to_state returned.")
         found = {_name(key): _tensor(_own(array)) for key, array in state.items() if key != _MANIFEST}
-        decoded, tensors = manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found)
-        Source(tensors, [], decoded).refuse_delta()
-        return restore(decoded["tree"], tensors, like)
+        checkpoint = manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found)
+        checkpoint.refuse_delta()
+        return restore(checkpoint, like)
 
 
 def _tensor(array: Array) -> Tensor:

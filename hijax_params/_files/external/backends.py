@@ -6,6 +6,7 @@ from ..._jax.types import T
 from ..._trees.paths import nearest
 from ..layout import Layout
 from ..loader import Loader
+from .inputs import offered
 
 
 def load_weights(tree: T, weights: object) -> T:
@@ -19,9 +20,9 @@ def load_weights(tree: T, weights: object) -> T:
     {'b': 0.0, 'w': Param(2., dtype=float32, frozen=True)}
     """
     loader = Loader(Layout(tree), cast=True)
-    with loader.offered(weights):
+    with offered(loader, weights):
         for name in loader.extra:
-            near = nearest(name, [site.path for site in loader.places])
+            near = nearest(name, [site.path for site in loader.weights])
             raise ValueError(f"the weights have the path {name!r}, which is not in the tree. {near}")
         loader.check([], [])
         return loader.load(keep_numbers=False)

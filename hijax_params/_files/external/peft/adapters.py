@@ -18,14 +18,14 @@ from ...._trees import paths as _paths
 from ...._trees import selection
 from ...._trees.sites import Site, Where
 from ....derived import Lora
-from ... import atomic, container, sources
-from ...checkpoints.describe import require_numbers
+from ... import errors, jsonio, sources
+from ...errors import some
 from ...layout import Layout, Rename, Stacked, Transpose
-from ...places import Links, Place, has_formula, places
-from ...problems import some
 from ...sources import PathLike
-from ...tensors import Tensor, to_host
-from ..export import exported, json_writer
+from ...tensors import Tensor, require_numbers, to_host
+from ...weights import Links, Weight, has_formula, weights_of
+from .. import sidecar
+from ..export import exported
 from . import peft
 from .adapting import Adapting
 from .factors import Factoring
@@ -62,11 +62,11 @@ def save_adapter(
     folder = Path(sources.checked_path(folder, "save_adapter(folder, tree)"))
     layout = Layout(tree, rename, stacked, transpose)
     sites, links = layout.sites, Links(layout.sites)
-    weights = [place for place in places(layout) if place.is_exported]
+    weights = [place for place in weights_of(layout) if place.is_exported]
     tables, whole = (set(selection.weights(sites, x)) if x is not None else None for x in (embeddings, modules_to_save))
     in_full = [place for place in weights if whole and place.site in whole]
 
-    adapted: dict[Place, Derived] = {}
+    adapted: dict[Weight, Derived] = {}
     for place in (place for place in weights if place not in in_full):
         with _paths.at(place.site.path):
             adapted |= {} if (adapter := _adapter_of(place.site, links)) is None else {place: adapter}
@@ -90,13 +90,8 @@ def save_adapter(
     settings = peft.settings(list(modules.values()), plain, list(others), config or {})
     _warn_of_what_else_trains(layout, {place.site for place in in_full})
 
-    os.makedirs(folder, exist_ok=True)
     tensors |= {peft.PREFIX + name: tensor for name, tensor in others.items()}
-    files: dict[str, atomic.Write] = {
-        peft.WEIGHTS: functools.partial(container.write, tensors=tensors, metadata={peft.INPUTS: json.dumps(inputs)}),
-        peft.CONFIG: json_writer(settings),
-    }
-    atomic.replace_all(folder / peft.WEIGHTS, files)
+    sidecar.write(folder / peft.WEIGHTS, tensors, {peft.INPUTS: json.dumps(inputs)}, folder / peft.CONFIG, settings)
 
 
 def _adapter_of(site: Site, links: Links) -> Derived | None:
@@ -118,14 +113,14 @@ def _adapter_of(site: Site, links: Links) -> Derived | None:
     return site.leaf if is_adapted else None
 
 
-def _is_table(place: Place, layout: Layout[T], tables: set[Site] | None) -> bool:
+def _is_table(place: Weight, layout: Layout[T], tables: set[Site] | None) -> bool:
     if len(place.axes.groups) != 2 or tables is not None:
         return len(place.axes.groups) == 2 and place.site in (tables or ())
     return any(peft.is_embedding(layout.name(path) or "") for path in place.pieces.values())
 
 
 def _modules(
-    place: Place, adapted: Derived, layout: Layout[T], first: bool | None
+    place: Weight, adapted: Derived, layout: Layout[T], first: bool | None
 ) -> list[tuple[peft.Module, list[Tensor]]]:
     """`first` is True for an embedding, False for a head that is tied to one, and otherwise None."""
     assert isinstance(adapted.fn, Lora)
@@ -186,10 +181,10 @@ def load_adapter(
     (4, 2)
     """
     path = sources.checked_path(folder, "load_adapter(tree, folder)")
-    with sources.loading(repr(path)):
+    with errors.loading(repr(path)):
         config_file, weights_file = peft.files(Path(path))
-        with sources.within(config_file, path):
-            config = peft.Config.checked(sources.read_json(config_file, "config"))
+        with errors.within(config_file, path):
+            config = peft.Config.checked(jsonio.read_json(config_file, "config"))
         with sources.opened(os.fspath(weights_file), path) as source:
             arrange = functools.partial(Layout, rename=rename, stacked=stacked, transpose=transpose)
             return Adapting(tree, arrange, config, peft.inputs(source.metadata)).load(source.tensors)

@@ -17,13 +17,13 @@ from ...._trees import frameworks
 from ...._trees import paths as _paths
 from ...._trees.sites import Site, Sites
 from ....derived import Lora, lora
-from ... import container
-from ...filling import Filler
+from ... import safetensors
+from ...assembly import Assembler
+from ...errors import listing
 from ...layout import Layout
 from ...loader import Loader
-from ...places import has_formula, is_abstract
-from ...problems import listing
 from ...tensors import Tensor, to_host
+from ...weights import has_formula, is_abstract
 from . import peft
 from .factors import Factoring
 
@@ -54,7 +54,7 @@ class Adapting(Generic[T]):
         whole = {}
         for name, tensor in tensors.items():
             if match := peft.FACTOR.fullmatch(name := name.removeprefix(peft.PREFIX)):
-                factors[match["module"], bool(match["table"])][match["side"]] = container.readable(name, tensor)
+                factors[match["module"], bool(match["table"])][match["side"]] = safetensors.readable(name, tensor)
             else:
                 whole[name] = tensor
         if not factors:
@@ -66,7 +66,7 @@ class Adapting(Generic[T]):
         if self.problems:
             raise ValueError(listing("the adapter does not fit the tree", self.problems))
         with Edits() as edits:
-            filler, sites = Filler(True, edits), self.loader.layout.sites
+            filler, sites = Assembler(True, edits), self.loader.layout.sites
             ties = [site for site in sites.derived if site.owner is None and self._tied_to_adapted(site)]
             tree = sites.map(lambda site: self._new(site, factorings.get(site), filler), [*self.pairs, *ties])
             return self._with_whole(tree, whole) if whole else frameworks.linked(tree)
@@ -96,7 +96,7 @@ class Adapting(Generic[T]):
         """Which axes of each weight are its inputs. Our files say. In others the shapes tell, unless it is square."""
         fitting = {}
         for site, pairs in self.pairs.items():
-            place, pair = self.loader.places[site], next(iter(pairs.values()))
+            place, pair = self.loader.weights[site], next(iter(pairs.values()))
             with _paths.at(site.path):
                 is_adapted = has_formula(site.leaf, Lora) and site.leaf.parts["a"].ndim - 2 == place.depth
                 if len(saved := self.inputs.get(site.path, ())) == len(place.axes.groups):
@@ -119,7 +119,7 @@ class Adapting(Generic[T]):
         usual = bool(self.config.entries.get("fan_in_fan_out")) or seen == {True}
 
         def likeliest(site: Site) -> Factoring:
-            is_flax = self.loader.places[site].axes.is_identity and peft.has_inputs_first(site.path)
+            is_flax = self.loader.weights[site].axes.is_identity and peft.has_inputs_first(site.path)
             return max(fitting[site], key=lambda x: x.inputs_first == (site not in layers or is_flax or usual))
 
         return {site: likeliest(site) for site in fitting if fitting[site]}
@@ -144,7 +144,7 @@ class Adapting(Generic[T]):
     def _tied_to_adapted(self, site: Site) -> bool:
         return has_formula(site.leaf, Tie) and self.loader.links.target(site) in self.pairs
 
-    def _new(self, site: Site, factoring: Factoring | None, filler: Filler) -> Derived:
+    def _new(self, site: Site, factoring: Factoring | None, filler: Assembler) -> Derived:
         old: Any = site.leaf if has_formula(site.leaf, Lora) else None
         inner = self.loader.links.parts[site]["base"] if old is not None else site
         base = inner.leaf
@@ -153,7 +153,7 @@ class Adapting(Generic[T]):
             base = Derived(dataclasses.replace(base.fn, path=site.path + "/base" * (factoring is not None), to=to))
         if factoring is None:
             return base
-        place, pairs = self.loader.places[site], self.pairs[site]
+        place, pairs = self.loader.weights[site], self.pairs[site]
         # The layers of a stack share a rank and a scale. Narrower ones get zeros, and `b` makes up for the scale.
         widest = max((pair.module for pair in pairs.values()), key=self.config.rank)
         rank, alpha = self.config.rank(widest), self.config.alpha(widest)

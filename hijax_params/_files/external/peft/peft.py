@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ... import container, sources
+from ... import errors, jsonio
+from ...errors import some
 from ...layout import dotted
-from ...problems import some
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<side>[AB])(\.default)?(\.weight)?")
@@ -102,9 +102,9 @@ def _plain(number: float) -> float:
 
 
 def inputs(metadata: Mapping[str, str]) -> dict[str, list[bool]]:
-    found = container.parse_json(metadata.get(INPUTS, "{}"), f"entry {INPUTS!r}")
+    found = jsonio.parse_json(metadata.get(INPUTS, "{}"), f"entry {INPUTS!r}")
     if not all(isinstance(flags, list) and {*map(repr, flags)} == {"True", "False"} for flags in found.values()):
-        raise container.damaged(f"its entry {INPUTS!r} does not divide each weight's axes into inputs and outputs")
+        raise errors.damaged(f"its entry {INPUTS!r} does not divide each weight's axes into inputs and outputs")
     return found
 
 
@@ -114,10 +114,10 @@ def files(path: Path) -> tuple[Path, Path]:
     config = path if path.suffix.lower() == ".json" and path.is_file() else folder / CONFIG
     weights = path if path.is_file() and path != config else folder / WEIGHTS
     if not weights.exists() and (folder / "adapter_model.bin").exists():
-        raise ValueError(f"the folder has no {WEIGHTS}, and 'adapter_model.bin' is {container.PICKLE}")
+        raise ValueError(f"the folder has no {WEIGHTS}, and 'adapter_model.bin' is {errors.PICKLE}")
     for file in (config, weights):
         if not file.exists():
-            raise sources.missing(file, f"an adapter is a folder with {CONFIG} and {WEIGHTS}")
+            raise errors.missing(file, f"an adapter is a folder with {CONFIG} and {WEIGHTS}")
     return config, weights
 
 

@@ -10,10 +10,11 @@ import warnings
 import jax
 
 from ..._jax.types import T
+from ..errors import some
 from ..layout import Layout, Rename, Stacked, Transpose
 from ..loader import Loader
-from ..problems import some
 from ..sources import is_path
+from .inputs import offered
 
 
 def load_weights(
@@ -53,7 +54,7 @@ def load_weights(
     if is_path(tree):
         raise TypeError(f"the tree is the path {tree!r}. The source comes last: hp.load_weights(tree, source).")
     loader = Loader(Layout(tree, rename, stacked, transpose), cast)
-    with loader.offered(source):
+    with offered(loader, source):
         missing, extra = loader.missing(), loader.extra
         loader.check(missing if strict else [], extra if strict else [])
         if missing or extra:

@@ -11,23 +11,21 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, BinaryIO, TypeGuard
+from typing import Annotated, Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 from .._jax.types import Shape
 from .._trees import paths as _paths
+from . import jsonio
+from .errors import damaged, refuse_other_formats
 from .tensors import DTYPES, Tensor, new_array, to_host
 
-MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library too
 MAX_RANK = 32
 METADATA = "__metadata__"
 # transformers 4 and accelerate refuse a file without a format that they know. Any other makes them convert the tensors.
 FORMAT = {"format": "pt"}
-PICKLE = (
-    "a pickle, as torch.save writes them, and reading one can run any code. Use the model's safetensors files, or "
-    "convert it with safetensors.torch.save_file(torch.load(file, weights_only=True), 'model.safetensors')."
-)
 _F4 = "float4_e2m1fn"  # two entries in a byte, the first in its low bits
 
 # fmt: off
@@ -40,6 +38,25 @@ _CODES = {
 }
 # fmt: on
 _DTYPE_OF = {code: dtype for dtype, code in _CODES.items()}
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Sizes = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
+
+
+class Entry(msgspec.Struct):
+    """What a header or a manifest says of a tensor."""
+
+    dtype: str
+    shape: Sizes
+
+    def __post_init__(self) -> None:
+        # The size of an empty array says nothing of its other axes, which NumPy and XLA multiply all the same.
+        if math.prod(filter(None, self.shape)) >= 2**56:
+            raise ValueError("the shape is too large")
+
+
+class _HeaderEntry(Entry):
+    data_offsets: tuple[Count, Count]
 
 
 def stored_as(dtype: str, shape: Shape) -> tuple[str, Shape]:
@@ -77,11 +94,10 @@ def write(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, 
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     encoded += b" " * (-len(encoded) % 8)
-    if len(encoded) > MAX_HEADER_BYTES:
-        raise ValueError(
-            f"the header would take {len(encoded):,} bytes, and the limit is {MAX_HEADER_BYTES:,}. "
-            "Stack small arrays, or save the tree in parts."
-        )
+    try:
+        jsonio.check_size(encoded, "header")
+    except ValueError as error:
+        raise ValueError(f"the tree cannot be saved: {error} Stack small arrays, or save it in parts.") from None
     file.write(len(encoded).to_bytes(8, "little") + encoded)
     for name in names:
         with _paths.at(name):
@@ -93,12 +109,10 @@ def _to_bytes(array: np.ndarray) -> np.ndarray:
     return data[::2] & 15 | data[1::2] << 4 if is_packed(array.dtype.name, array.shape) else data
 
 
-def refuse_other_formats(start: bytes) -> None:
-    """Name what is often found in the place of a checkpoint."""
-    if start.startswith(b"version https://"):
-        raise ValueError("it is a Git LFS pointer, and not the file that it points to. Run `git lfs pull`.")
-    if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")) or b"/data.pkl" in start[:200]:
-        raise ValueError(f"it is not a safetensors file but {PICKLE}")
+def could_be_one(file: BinaryIO) -> bool:
+    """Whether the file begins with the length of a header, whose high bytes are zero. No text has four such bytes."""
+    file.seek(4)
+    return file.read(4) == bytes(4)
 
 
 def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -109,25 +123,25 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
     length = int.from_bytes(prefix[:8], "little")
     if len(prefix) < 9:
         raise ValueError(f"it has only {size} bytes, so it is truncated or not a safetensors file.")
-    if prefix[8:9] != b"{":
+    if prefix[8:].lstrip()[:1] not in (b"{", b""):
         refuse_other_formats(prefix)
         raise ValueError(
             f"it is not a safetensors file: it begins with {prefix[:9]!r}. Read it with the tool that wrote it."
         )
-    if length > MAX_HEADER_BYTES:
-        raise ValueError(f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}.")
+    if length > jsonio.MAX_BYTES:
+        refuse_other_formats(prefix)
+        raise ValueError(f"its header claims {length:,} bytes, and the limit is {jsonio.MAX_BYTES:,}.")
     if 8 + length > size:
         raise _truncated(size, 8 + length)
     file.seek(8)
-    header = parse_json(file.read(length), "header")
-    metadata = header.pop(METADATA, None)
-    metadata = {} if metadata is None else metadata
-    if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
-        raise damaged("its metadata is not a map of strings")
+    header = jsonio.parse_json(file.read(length), "header")
+    metadata = jsonio.checked(header.pop(METADATA, None), dict[str, str] | None, "its metadata") or {}
 
     tensors, spans = {}, []
-    for name, entry in header.items():
-        dtype, shape, (start, end) = _checked_entry(name, entry)
+    for name, fields in header.items():
+        entry = jsonio.checked(fields, _HeaderEntry, f"its entry {name!r:.200}")
+        # A tensor that JAX has no dtype for is no obstacle until it is wanted. It keeps its code, in quotes.
+        dtype, shape, (start, end) = _DTYPE_OF.get(entry.dtype, repr(entry.dtype[:40])), entry.shape, entry.data_offsets
         tensors[name] = Tensor(dtype, shape, functools.partial(_fetch, file, 8 + length + start, dtype, shape))
         needed = math.prod(shape) / 2 if dtype == _F4 else tensors[name].nbytes if dtype in DTYPES else abs(end - start)
         if end - start != needed:
@@ -143,15 +157,6 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
     if 8 + length + position < size:
         raise damaged(f"{size - 8 - length - position:,} bytes follow the last tensor")
     return tensors, metadata
-
-
-def _checked_entry(name: str, entry: object) -> tuple[str, Shape, list[int]]:
-    fields = entry if isinstance(entry, dict) else {}
-    code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
-    if not (isinstance(code, str) and is_shape(shape) and _are_counts(offsets) and len(offsets) == 2):
-        raise damaged(f"{name!r} lacks a valid dtype, shape or data_offsets")
-    # A tensor that JAX has no dtype for is no obstacle until it is wanted.
-    return _DTYPE_OF.get(code, repr(code[:40])), tuple(fields["shape"]), fields["data_offsets"]
 
 
 def readable(name: str, tensor: Tensor) -> Tensor:
@@ -175,37 +180,6 @@ def _fetch(file: BinaryIO, offset: int, dtype: str, shape: Shape) -> np.ndarray:
     if dtype == _F4:
         whole[::2], whole[1::2] = data & 15, data >> 4
     return array
-
-
-def _are_counts(numbers: object) -> TypeGuard[list[int]]:
-    return isinstance(numbers, list) and all(type(n) is int and 0 <= n < 2**63 for n in numbers)
-
-
-def is_shape(shape: object) -> bool:
-    # The size of an empty array says nothing of its other axes, which NumPy and XLA multiply all the same.
-    return _are_counts(shape) and len(shape) <= MAX_RANK and math.prod(filter(None, shape)) < 2**56
-
-
-def parse_json(data: bytes | str, what: str) -> dict[str, Any]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = dict(pairs)
-        if len(fields) != len(pairs):
-            raise ValueError("a name occurs twice")
-        return fields
-
-    try:
-        parsed = json.loads(data, object_pairs_hook=unique)
-    except RecursionError:
-        raise damaged(f"its {what} is nested too deeply") from None
-    except ValueError as error:
-        raise damaged(f"its {what} is not valid JSON ({error})") from None
-    if not isinstance(parsed, dict):
-        raise damaged(f"its {what} is not a JSON object")
-    return parsed
-
-
-def damaged(what: str) -> ValueError:
-    return ValueError(f"it is damaged: {what}. Use another copy, or an earlier checkpoint.")
 
 
 def _truncated(size: int, needed: int) -> ValueError:

@@ -1,10 +1,11 @@
-"""What saving and loading both need to know about one node of a user's tree."""
+"""The nodes of a user's tree, as a file sees them: their children, their identity, and whether they are code."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import gc
+import math
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -16,7 +17,6 @@ from .._jax.types import Shaped
 from .._param import Param, refs_of, view_of
 from .._trees import walk
 from .._trees.frameworks import box_for
-from . import manifest
 
 NUMBERS = (bool, int, float, complex)
 ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
@@ -24,12 +24,19 @@ ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 Children = list[tuple[Hashable, Any]]
 
 
+def is_key(key: object) -> bool:
+    """Whether JSON keeps this key of a dict. It turns a tuple into a list, which no key can be."""
+    return all(map(_is_plain_key, key)) if type(key) is tuple else _is_plain_key(key)
+
+
+def _is_plain_key(key: object) -> bool:
+    return key is None or type(key) in (str, int, bool) or (type(key) is float and math.isfinite(key))
+
+
 def branch(node: object) -> walk.Branch | None:
     """`walk.branch`, with keys that JSON can hold."""
     level = walk.branch(node) if type(node) is not dict else _in_order(node)
-    return level and level._replace(
-        children=[(key if manifest.is_key(key) else str(key), x) for key, x in level.children]
-    )
+    return level and level._replace(children=[(key if is_key(key) else str(key), x) for key, x in level.children])
 
 
 def _in_order(node: dict[Hashable, object]) -> walk.Branch:
@@ -37,14 +44,14 @@ def _in_order(node: dict[Hashable, object]) -> walk.Branch:
     return walk.Branch(list(node.items()), lambda new: dict(zip(node, new, strict=True)))
 
 
-def places(boxed: object, keys: walk.Keys = ()) -> Iterator[tuple[walk.Keys, object, object]]:
+def leaves(boxed: object, keys: walk.Keys = ()) -> Iterator[tuple[walk.Keys, object, object]]:
     """The keys of each leaf of a user's tree, with the leaf in its box and out of it."""
     content, _ = walk.unboxed(boxed)
     level = branch(content)
     if level is None:
         yield keys, boxed, content
     for key, child in level.children if level else ():
-        yield from places(child, (*keys, key))
+        yield from leaves(child, (*keys, key))
 
 
 def identity(node: object, content: object) -> Hashable | None:

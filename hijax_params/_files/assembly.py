@@ -1,0 +1,206 @@
+"""Assembling one weight of a tree from tensors, so that its rules, dtype and sharding stay."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.tracing import Tracer
+from .._jax.types import Shape, T
+from .._param import Derived, Edits, Param, Tie, raw_for, rules_of, with_parts
+from .._trees import paths as _paths
+from .._trees.reading import Reader
+from .._trees.sites import Site, Sites
+from ..derived._lora import initial_factors, key_for
+from ..derived._quantize import is_split_like
+from .pytrees import is_key_array
+from .tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
+from .weights import Links, Weight, has_formula, is_abstract
+
+Pieces = Mapping[Shape, Tensor]  # by their index in the stack
+
+
+def misfit(weight: Weight, tensor: Tensor, cast: bool) -> str | None:
+    """Why `tensor` cannot be a piece of `weight`, as far as its header tells."""
+    wanted = weight.axes.tensor_shape
+    if tensor.shape != wanted:
+        fix = "Load weights that were made for this model."
+        if tensor.shape == wanted[::-1]:
+            fix = "It looks transposed: see transpose=."
+        elif tensor.shape == wanted[1:]:
+            fix = "It looks like one layer: see stacked=."
+        return f"the loaded value has shape {tensor.shape}, but the model's needs shape {wanted}. {fix}"
+    dtype = _dtype_for(weight, tensor, cast)
+    if not (cast or tensor.is_weakly_typed) and tensor.dtype != dtype.name:
+        return f"the loaded value is {tensor.dtype}, but the model's is {dtype}. Pass cast=True to hp.load_weights."
+    return None
+
+
+def takes_value(site: Site) -> bool:
+    return not isinstance(site.leaf, Derived) or has_formula(site.leaf, Tie) or hasattr(site.leaf.fn, "parts_for")
+
+
+def obstacle(weight: Weight, pieces: Pieces) -> str | None:
+    """Why `weight` cannot be made from `pieces`, each of which fits."""
+    if not takes_value(weight.site):
+        return (
+            f"it is computed from {', '.join(weight.leaf.parts)}, and its function has no parts_for(value). "
+            "Add that method, or load the weights before you derive this one."
+        )
+    for param in jax.tree.leaves(weight.leaf, is_leaf=lambda x: isinstance(x, Param)):
+        if isinstance(param, Param) and param.dynamic_mask and isinstance(param.mask, jax.ShapeDtypeStruct):
+            return "weights have no masks, and the dynamic mask in the tree is only a shape. Set it after loading."
+    if len(pieces) < len(weight.pieces) and is_abstract(weight.leaf):
+        return "some of its layers are missing, and the tree has only their shape. Pass a tree with real values."
+    return None
+
+
+def _dtype_for(weight: Weight, tensor: Tensor, cast: bool) -> np.dtype:
+    if type(weight.leaf) in (int, bool):  # a count or a flag, which has no dtype of its own
+        return jax.dtypes.canonicalize_dtype(tensor.dtype) if cast or tensor.is_weakly_typed else np.dtype(tensor.dtype)
+    if isinstance(weight.leaf, np.ndarray | np.generic) and (cast or tensor.dtype != weight.dtype.name):
+        return jax.dtypes.canonicalize_dtype(weight.dtype)
+    return weight.dtype
+
+
+class Assembler:
+    """Makes the new leaves of one load. A Ref is written once `edits` ends."""
+
+    def __init__(self, cast: bool, edits: Edits) -> None:
+        self.cast, self.edits, self.to_device = cast, edits, Mover()
+
+    def filled(self, weight: Weight, pieces: Pieces) -> object:
+        kept = _layers_given(weight, pieces) if len(pieces) < len(weight.pieces) else None
+        if weight.is_layered:
+            return self._put_parts(weight.leaf, _parts_by_layer(weight, pieces), kept)
+        value = assembled(weight, pieces, self.cast)
+        return value if not fits_jax(value.dtype.name) else self.put(weight.leaf, value, kept)
+
+    def put(self, leaf: Any, value: Array, only: np.ndarray | None = None) -> Any:
+        """`only` marks the layers to take. The others keep their raw numbers, which the constraint would round."""
+        if isinstance(leaf, Derived):
+            if not hasattr(leaf.fn, "parts_for"):
+                raise TypeError(f"{leaf.fn!r} has no parts_for(value). Load the weights before you derive this one.")
+            alike = (site.leaf for site in Sites(leaf).parameters if is_split_like(site.param, value.shape))
+            parts = leaf.fn.parts_for(self.to_device(value, sharding_of(next(alike, None))))
+            return self._put_parts(leaf, parts, only)
+        array = self.to_device(value, sharding_of(leaf))
+        if not isinstance(leaf, Param):
+            return self.edits.put(leaf, array)
+        raw = raw_for(array, rules_of(leaf), is_saved=True)
+        return self.edits.put(leaf, raw if only is None else jnp.where(only, raw, leaf.raw))
+
+    def _put_parts(self, leaf: Derived, values: Mapping[str, Array], only: np.ndarray | None) -> Derived:
+        parts = dict(copy.copy(leaf).parts)
+        for name, part in leaf.parts.items():
+            if name in values:
+                parts[name] = self.put(part, values[name].astype(part.dtype, copy=False), only)
+            elif is_abstract(part):
+                raise ValueError(f"its part {name!r} is only a shape, and the source's value does not give it numbers.")
+        return with_parts(leaf.fn, parts)
+
+    def started(self, factor: Site, adapted: Site, key: jax.Array) -> object:
+        """An abstract factor of an adapter, with the numbers that `lora` would give it."""
+        leaf, name = adapted.leaf, factor.path.rpartition("/")[2]
+        shapes = leaf.shape, leaf.parts["a"].shape
+        fresh = initial_factors(leaf.fn.axes(*shapes), leaf, leaf.fn.rank(*shapes), key_for(key, adapted.path))
+        return self.put(factor.leaf, fresh[name].astype(factor.leaf.dtype))
+
+    def started_state(self, weight: Weight, key: jax.Array) -> object:
+        """An abstract counter starts at zero, and abstract random keys follow from `key` and their path."""
+        if not is_key_array(weight.leaf):
+            return self.put(weight.leaf, np.zeros(weight.shape, weight.dtype))
+        data = jax.eval_shape(jax.random.key_data, weight.leaf)
+        bits = jax.random.bits(key_for(key, weight.site.path), data.shape, data.dtype)
+        return self.put(weight.leaf, jax.random.wrap_key_data(bits, dtype=weight.leaf.dtype))
+
+
+def has_starting_length(adapted: Site, sites: Sites[T]) -> jax.Array | bool:
+    """Whether nothing of a DoRA adapter has trained, as far as the tree has numbers to tell."""
+    length, b = (adapted.leaf.parts[name] for name in ("length", "b"))
+    if is_abstract(length) or is_abstract(b):
+        return True
+    if any(is_abstract(source.leaf) for source in Reader(sites).sources(adapted)):
+        return ~b.value.any()
+    return ~b.value.any() & jnp.allclose(length.value, _starting_length(adapted, sites), atol=0)
+
+
+def with_starting_lengths(tree: T, chosen: Mapping[str, jax.Array | bool]) -> T:
+    """Start the chosen DoRA adapters again from their bases. With the lengths of another base they would change it."""
+    sites = Sites(tree)
+    adapted = {parts["length"]: site for site, parts in Links(sites).parts.items() if site.path in chosen}
+    with Edits() as edits:
+
+        def restarted(length: Site) -> object:
+            new, is_chosen = _starting_length(adapted[length], sites), chosen[adapted[length].path]
+            new = new if is_chosen is True else jnp.where(is_chosen, new, length.leaf.value)
+            return Assembler(True, edits).put(length.leaf, new.astype(length.leaf.dtype))
+
+        return sites.map(restarted, adapted)
+
+
+def _starting_length(adapted: Site, sites: Sites[T]) -> jax.Array:
+    parts = (site for site in (*sites.all, *sites.derived) if site.owner is adapted)
+    values = {site.path.rpartition("/")[2]: Reader(sites).value(site) for site in parts}
+    return adapted.leaf.fn.starting_length(**{name: x for name, x in values.items() if name != "length"})
+
+
+def assembled(weight: Weight, pieces: Pieces, cast: bool) -> Array:
+    """The whole value. Each piece is transposed, converted and stacked in one copy, or in none if it is right."""
+    dtype = _dtype_for(weight, next(iter(pieces.values())), cast)
+    found, whole = _read(weight, pieces, dtype), None
+    for index, piece in found:
+        if whole is None and isinstance(piece, jax.Array):  # it may be traced, and stays on its devices
+            array = _stacked(weight, [piece, *(other for _, other in found)]) if index else piece
+            return array if array.dtype == dtype else array.astype(dtype)
+        if not index and piece.dtype == dtype and np.asarray(piece).flags.carray:
+            return piece
+        whole = new_array(weight.shape, dtype) if whole is None else whole
+        whole[weight.at(index)] = piece
+        del piece
+    assert whole is not None
+    return whole
+
+
+def _stacked(weight: Weight, pieces: list[Array]) -> jax.Array:
+    layers = [weight.shape[axis] for axis in weight.layer_axes]
+    return jnp.moveaxis(jnp.stack(pieces).reshape(*layers, *weight.axes.shape), range(weight.depth), weight.layer_axes)
+
+
+def as_number(value: Array, kind: type) -> object:
+    return value if isinstance(value, Tracer) else kind(check_range(value, np.dtype(kind)).item())
+
+
+def _parts_by_layer(weight: Weight, pieces: Pieces) -> Mapping[str, Array]:
+    """A dense stack would take several times the room of the quantized one that is made from it."""
+    found = _read(weight, pieces, weight.dtype)
+    parts = {name: new_array(part.shape, part.dtype) for name, part in weight.leaf.parts.items()}
+    for index, piece in found:
+        with _paths.at(weight.pieces[index]):
+            layer = weight.leaf.fn.parts_for(jnp.asarray(piece, weight.dtype))
+        if any(isinstance(part, Tracer) for part in layer.values()):
+            return weight.leaf.fn.parts_for(jnp.asarray(assembled(weight, pieces, True)))
+        for name, part in layer.items():
+            parts[name][weight.at(index)] = part
+    return parts
+
+
+def _read(weight: Weight, pieces: Pieces, dtype: np.dtype) -> Iterator[tuple[Shape, Array]]:
+    for index in weight.pieces:
+        if index in pieces:
+            yield index, weight.axes.to_piece(check_range(pieces[index].fetch(), dtype))
+        else:
+            yield index, weight.leaf[at if len(at := weight.at(index)) > 1 else at[0]]
+
+
+def _layers_given(weight: Weight, pieces: Pieces) -> np.ndarray:
+    """Booleans that broadcast against the weight."""
+    is_given = np.zeros([size if axis in weight.layer_axes else 1 for axis, size in enumerate(weight.shape)], bool)
+    for index in pieces:
+        is_given[weight.at(index)] = True
+    return is_given

@@ -9,17 +9,26 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax._src import ad_checkpoint, core, hijax, shard_map, source_info_util
+from jax._src import ad_checkpoint, core, hijax
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
 
+from .primitives import pvary_p, shard_map_p
 from .tracing import JAX_VERSION
 
 Operation = Primitive | type
 Wanted = Callable[[JaxprEqn], bool]
 
-_CALLS = {primitives.jit_p, primitives.remat_p, primitives.closed_call_p, ad_checkpoint.RematTraced}
-_CUSTOM = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p, hijax.CustomVJPTraced}
-_CUSTOM |= {hijax.CustomJVPTraced} if hasattr(hijax, "CustomJVPTraced") else set()
+
+def _hijax_forms(module: object, *names: str) -> set[type]:
+    """Only the upgrade flags use these classes, so a JAX that lacks one must not break the import."""
+    return {getattr(module, name) for name in names if hasattr(module, name)}
+
+
+CHECKPOINTS = {primitives.remat_p, *_hijax_forms(ad_checkpoint, "RematTraced")}
+_CALLS = {primitives.jit_p, primitives.closed_call_p, *CHECKPOINTS}
+_CUSTOM = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
+_CUSTOM |= _hijax_forms(hijax, "CustomJVPTraced", "CustomVJPTraced")
 
 
 class Body(NamedTuple):
@@ -44,7 +53,7 @@ def brings_its_own_derivative(equation: JaxprEqn) -> bool:
 
 
 def only_retypes(equation: JaxprEqn) -> bool:
-    return equation.primitive in (primitives.convert_element_type_p, core.pvary_p)
+    return equation.primitive in (primitives.convert_element_type_p, pvary_p)
 
 
 def inner_jaxprs(equation: JaxprEqn) -> list[Jaxpr]:
@@ -82,7 +91,7 @@ def bodies(equation: JaxprEqn) -> list[Body]:
     elif kind is primitives.while_p:
         split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         found = [(params["cond_jaxpr"], range(split)), (params["body_jaxpr"], range(split, end))]
-    elif kind in (shard_map.shard_map_p, primitives.linear_solve_p):
+    elif kind in (shard_map_p, primitives.linear_solve_p):
         found = [(jaxpr, range(0)) for jaxpr in jaxprs]
     else:
         raise NotImplementedError(

@@ -17,8 +17,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .barrier import together
 from .sharding import vary_like
-from .waiting import together
 
 Function = Callable[..., jax.Array]
 

@@ -17,8 +17,9 @@ from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import Shape
 from ..derived._low_rank import Lora, WeightAxes
 from .moves import Cast, Move, Reshape, Transpose
+from .nodes import node, static
 from .products import Labelled, Product, widest
-from .structure import Structure, Value, dense, moved, moved_anyhow, node, static, trained_layers
+from .structure import Structure, Value, dense, moved, moved_anyhow, multiplied, trained_layers
 
 _RANK = -1  # the label of the factors' last axis
 
@@ -33,6 +34,10 @@ class Adapted(Structure):
     @property
     def shape(self) -> Shape:
         return self.base.shape
+
+    @property
+    def is_adapter(self) -> bool:
+        return True
 
     def _change(self) -> _Change:
         return _Change(dense(self.a), dense(self.b), self.shape, self.scale)
@@ -53,7 +58,7 @@ class Adapted(Structure):
 
     def product(self, product: Product, other: jax.Array) -> jax.Array | None:
         change = self._change()
-        base = product.with_value(self.base, other) if product.is_dot or change.convolves(product) else None
+        base = multiplied(self.base, product, other) if product.has_labels or change.convolves(product) else None
         return None if base is None else change.added_to(base, product, other)
 
 
@@ -74,9 +79,9 @@ class _Change:
 
         return _sum(base, with_spec(change, explicit_spec(base), self.a, self.b))
 
-    @functools.partial(jax.jit, static_argnums=2)
+    @jax.jit
     def added_to(self, base: jax.Array, product: Product, other: jax.Array) -> jax.Array:
-        change = functools.partial(self._dot if product.is_dot else self._convolution, product)
+        change = functools.partial(self._dot if product.has_labels else self._convolution, product)
         return _sum(base, with_spec(change, product.spec, other, self.a, self.b))
 
     def _axes(self, factor: jax.Array) -> tuple[int, ...]:
@@ -97,9 +102,9 @@ class _Change:
             return sum(math.prod(sizes.get(x, 1) for x in step) for step in (first, first & {*result} | second))
 
         first, second = min(factors, factors[::-1], key=cost)
-        options = product.params["precision"], widest(other.dtype, a.dtype, b.dtype, product.dtype)
-        narrow = x.times(first, {*result, *second.labels}, *options)
-        return narrow._replace(array=self.scale * narrow.array).times(second, result, *options).ordered(result)
+        dtype = widest(other.dtype, a.dtype, b.dtype, product.dtype)
+        narrow = product.times(x, first, {*result, *second.labels}, dtype)
+        return product.times(narrow._replace(array=self.scale * narrow.array), second, result, dtype).ordered(result)
 
     def _mixer(self, features: int) -> int | None:
         """Which factor of a kernel varies along the axis `features` alone, while the other does not."""
@@ -107,6 +112,8 @@ class _Change:
         return next((i for i in (0, 1) if varying[i] <= {features} and features not in varying[1 - i]), None)
 
     def convolves(self, product: Product) -> bool:
+        if not product.is_convolution:
+            return False
         params = product.params
         is_plain = product.position == params["feature_group_count"] == params["batch_group_count"] == 1
         return is_plain and any(self._mixer(axis) is not None for axis in params["dimension_numbers"].rhs_spec[:2])

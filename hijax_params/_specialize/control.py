@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, primitives
 from jax.sharding import NamedSharding
 
 from .._jax import equations, programs
+from .._jax.primitives import shard_map_p
 from .._jax.tracing import current_trace
 from . import report
 from .entries import Entry, Layers, Operand, Shard
@@ -46,7 +47,7 @@ class _Returns:
         return [operands[self._sources[i]] if i in self._sources else x for i, x in enumerate(results)]
 
 
-@rule(*programs.CHECKPOINTS)
+@rule(*equations.CHECKPOINTS)
 def _checkpoint(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
     if equation.params.get("differentiated"):  # a backward pass inside the function, which cannot be called anew
         return None
@@ -70,6 +71,27 @@ def _cond(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
 
     branches = [functools.partial(branch, body) for body in equations.bodies(equation)]
     return None if equation.params.get("branches_platforms") else jax.lax.switch(operands[0], branches)
+
+
+@rule(primitives.while_p)
+def _while(equation: JaxprEqn, operands: list[Slot]) -> list[Slot]:
+    """JAX has made constants of the weights that the loop only carries along."""
+    test, body = equations.bodies(equation)
+
+    def results(part: equations.Body, carry: list[jax.Array]) -> list[jax.Array]:
+        return computed(evaluate(part, [*(operands[i] for i in part.shared), *carry]), equation)
+
+    def step(carry: list[jax.Array]) -> list[jax.Array]:
+        new = results(body, carry)
+        if not cast(ShapedArray, test.jaxpr.outvars[0].aval).shape:
+            return new
+        (goes_on,) = results(test, carry)  # under `vmap`, each example stops by itself
+        leading = range(goes_on.ndim)
+        pairs = zip(new, carry, strict=True)
+        return [jnp.where(jax.lax.broadcast_in_dim(goes_on, x.shape, leading), x, old) for x, old in pairs]
+
+    carry = computed(operands[body.shared.stop :], equation)
+    return jax.lax.while_loop(lambda carry: jnp.any(results(test, carry)[0]), step, carry)
 
 
 def _enter(
@@ -141,7 +163,7 @@ def _joined(pieces: Sequence[Any]) -> Slot:
     return whole or (pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces))
 
 
-@rule(programs.shard_map_p)
+@rule(shard_map_p)
 def _shard_map(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
     params = equation.params
     if not _has_only_arrays(equation.invars) or any(spec.unreduced or spec.reduced for spec in params["in_specs"]):

@@ -19,8 +19,9 @@ from .._rules.formula import Function
 from .entries import Layers, Shard
 from .interpreter import call, computed, tracked
 from .moves import Cast, Move, Take, Transpose, Vary
+from .nodes import node, static
 from .products import Labelled, Product, widest
-from .structure import Structure, Value, moved, node, static, trained_layers
+from .structure import Structure, Value, moved, trained_layers
 
 MEMBERS = ("take", "matmul", "rmatmul", "stacked")
 

@@ -18,6 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
 from .._jax import equations, programs
 from .._jax.equations import Body
+from .._jax.primitives import pvary_p, shard_map_p
 from .._rules.hold import hold_p
 from .._storage.hitype import Box, Unbox
 
@@ -40,7 +41,7 @@ class _Filled:
 _Fact: TypeAlias = _Argument | _Filled | None
 _ZERO = _Filled(0)
 
-_IDENTITIES = {hold_p, Box, Unbox, primitives.stop_gradient_p, programs.pvary_p}
+_IDENTITIES = {hold_p, Box, Unbox, primitives.stop_gradient_p, pvary_p}
 _RESHAPES = {primitives.broadcast_in_dim_p, primitives.reshape_p, primitives.squeeze_p}
 
 
@@ -92,7 +93,7 @@ def _results(equation: JaxprEqn, operands: list[_Fact]) -> list[_Fact]:
     if primitive is primitives.while_p:
         body = equations.bodies(equation)[1]
         return _carried(body, operands[body.shared.start : body.shared.stop], operands[body.shared.stop :])
-    if primitive is programs.shard_map_p:
+    if primitive is shard_map_p:
         return _mapped(equation, operands)
     return [_result(equation, operands)] if any(operands) else []
 

@@ -14,8 +14,9 @@ from .._jax.linear import linear_map
 from .._jax.types import Shape
 from .entries import Entry, Layers
 from .moves import Cast, DynamicSlice, Move, Reshape, StopGradient
+from .nodes import node
 from .products import Product
-from .structure import Structure, Value, dense, node
+from .structure import Structure, Value, dense
 
 
 @node
@@ -59,14 +60,14 @@ class Frozen(Structure):
     def product(self, product: Product, other: jax.Array) -> jax.Array:
         if self.is_free and not (self.moves or self.casts):
             return product(self.dense(), other)
-        leaves, treedef = jax.tree.flatten(self)
-        return linear_map(_Times(product, treedef), other, *leaves)
+        leaves, treedef = jax.tree.flatten((self, product))
+        return linear_map(_Times(treedef), other, *leaves)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Times:
-    product: Product
     treedef: jax.tree_util.PyTreeDef
 
     def __call__(self, other: jax.Array, *leaves: jax.Array) -> jax.Array:
-        return self.product(self.treedef.unflatten(leaves).dense(), other)
+        weight, product = self.treedef.unflatten(leaves)
+        return product(weight.dense(), other)

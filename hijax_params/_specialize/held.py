@@ -12,7 +12,8 @@ from .._jax.types import Shape
 from .._rules.masks import StaticMask
 from .frozen import Frozen
 from .moves import Move, StopGradient
-from .structure import Structure, Value, node, static
+from .nodes import node, static
+from .structure import Structure, Value
 
 
 @node

@@ -29,10 +29,10 @@ class Tracked:
         self.array: jax.Array | None = None
         self._compute = compute
 
-    def computed(self, reader: JaxprEqn | None) -> jax.Array:
+    def array_for(self, reader: JaxprEqn | None) -> jax.Array:
         """The array. It is made once and in this value's own trace, so before any loop that `reader` is in."""
         if self._compute is None and not self.structure.is_free:
-            report.fell_back(self.path, self.structure.shape, reader)
+            report.fell_back(self.path, self.structure, reader)
         if self.array is None:
             with programs.in_trace(self.trace):
                 self.array = self._compute(reader) if self._compute else self.structure.dense()
@@ -60,9 +60,19 @@ def untracked(slot: Slot) -> Value:
     return slot.structure if isinstance(slot, Tracked) else slot
 
 
+def arrays(slots: Sequence[Slot], reader: JaxprEqn | None) -> list[jax.Array]:
+    """As `computed`, for the sources of a value that is being computed. Only that value's own dtype rounds."""
+    return [x.array_for(reader) if isinstance(x, Tracked) else x for x in slots]
+
+
 def computed(tree: Any, reader: JaxprEqn | None = None) -> Any:
     """`tree` with arrays in the place of its structures, for the equation `reader`."""
-    return jax.tree.map(lambda x: x.computed(reader) if isinstance(x, Tracked) else x, tree)
+    slots, treedef = jax.tree.flatten(tree)
+    results = arrays(slots, reader)
+    for slot, result in zip(slots, results, strict=True):
+        if isinstance(slot, Tracked):
+            report.merged(slot.path, slot.structure, result.dtype, reader)
+    return treedef.unflatten(results)
 
 
 def evaluate(body: Body, operands: Sequence[Slot]) -> list[Slot]:

@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from .._jax.sharding import Spec, varying_axes, with_spec
 from .._jax.types import Shape
-from .structure import node, static
+from .nodes import node, static
 
 
 class Move(abc.ABC):

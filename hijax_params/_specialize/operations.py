@@ -15,12 +15,14 @@ from jax.lax import GatherScatterMode
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._jax import equations, programs
+from .._jax.primitives import pvary_p, ragged_dot_p, reshard_p
 from .._jax.types import Shape
 from .._rules.hold import hold
 from . import moves, report
-from .interpreter import Slot, Tracked, computed, rule, tracked
+from .interpreter import Slot, Tracked, arrays, computed, rule, tracked
 from .moves import Move
 from .products import Product
+from .scaled import Scaled, has_wide_range
 from .structure import Value, dense, moved
 
 Reading = Callable[..., Sequence[Move] | None]  # from the types before and after, the other operands and the params
@@ -42,7 +44,9 @@ def _followed(equation: JaxprEqn, source: Tracked, steps: Sequence[Move]) -> Slo
         return None
     if isinstance(value, jax.Array) or after.size < before.size or len(equation.invars) + len(equation.outvars) > 2:
         return tracked(value, source.path)
-    return Tracked(value, source.path, lambda reader: equations.bind(equation, [source.computed(reader)])[0])
+    if after.dtype.itemsize > before.dtype.itemsize:  # the source's array would have rounded an adapter's change
+        return tracked(value, source.path)
+    return Tracked(value, source.path, lambda reader: equations.bind(equation, arrays([source], reader))[0])
 
 
 def _move(*operations: equations.Operation) -> Callable[[Reading], Reading]:
@@ -96,12 +100,12 @@ def _copy(before: ShapedArray, after: ShapedArray) -> list[Move]:
     return []
 
 
-@_move(programs.stop_gradient_p)
+@_move(primitives.stop_gradient_p)
 def _stop_gradient(before: ShapedArray, after: ShapedArray) -> list[Move]:
     return [moves.StopGradient()]
 
 
-@_move(programs.pvary_p)
+@_move(pvary_p)
 def _vary(before: ShapedArray, after: ShapedArray, axes: Sequence[str], **params: object) -> list[Move]:
     return [moves.Vary(tuple(axes))]
 
@@ -113,7 +117,7 @@ def _constraint(
     return [moves.Constrain(sharding, False)] if isinstance(sharding, NamedSharding) and layout is None else None
 
 
-@rule(programs.reshard_p)
+@rule(reshard_p)
 def _reshard(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
     (source,), (before, after) = operands, _types(equation)
     if before.sharding.mesh == after.sharding.mesh:
@@ -149,7 +153,7 @@ def _dynamic_slice(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None
     return None if result is None else [result]
 
 
-@rule(programs.split_p, programs.unstack_p)
+@rule(jax.lax.split_p, jax.lax.unstack_p)
 def _split(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
     axis, types = equation.params["axis"], [cast(ShapedArray, var.aval) for var in equation.outvars]
     ends = np.cumsum([0, *equation.params.get("sizes", [1] * len(types))]).tolist()
@@ -182,6 +186,7 @@ def _lookup(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
     if rows is None:
         return None
     report.made_cheap(source.path, "lookup")
+    report.used(source.path, rows, equation)
     result = dense(rows).transpose(sorted(range(len(places)), key=lambda i: places[i] or 0)).reshape(after.shape)
     in_range = jnp.expand_dims((clipped == indices).all(-1), numbers.offset_dims)
     if mode is GatherScatterMode.FILL_OR_DROP:
@@ -189,15 +194,32 @@ def _lookup(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
     return [result if mode is GatherScatterMode.CLIP else hold(result, in_range)]  # a scatter drops what is outside
 
 
-@rule(primitives.dot_general_p, primitives.conv_general_dilated_p)
+@rule(primitives.mul_p, primitives.div_p, primitives.neg_p)
+def _scale(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
+    """A weight times or over something smaller. If it must be computed after all, that is by the equation itself."""
+    types, after = [cast(ShapedArray, var.aval) for var in equation.invars], _types(equation)[1]
+    position = int(equation.primitive is primitives.mul_p and types[1].size > types[0].size)
+    weight, before = operands[position], types.pop(position)
+    if not (isinstance(weight, Tracked) and before == after and has_wide_range(after.dtype)):
+        return None
+    if any(other.size >= after.size for other in types):
+        return None
+    factor = jnp.asarray(computed(operands[1 - position], equation) if types else -1, after.dtype)
+    factor = jax.lax.broadcast_to_rank(1 / factor if equation.primitive is primitives.div_p else factor, after.ndim)
+    scaled = Scaled(weight.structure, factor)
+    return [Tracked(scaled, weight.path, lambda reader: equations.bind(equation, arrays(operands, reader))[0])]
+
+
+@rule(primitives.dot_general_p, primitives.conv_general_dilated_p, ragged_dot_p)
 def _product(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
     weights = {i: x for i, x in enumerate(operands) if isinstance(x, Tracked)}
     position = max(weights, key=lambda i: (not weights[i].structure.is_free, math.prod(weights[i].structure.shape), i))
     weight, (_, after) = weights[position], _types(equation)
     if after.sharding.spec.unreduced or after.sharding.spec.reduced or not jnp.issubdtype(after.dtype, jnp.inexact):
         return None
-    other = jnp.asarray(computed(operands[1 - position], equation))
-    if (result := weight.structure.product(Product.of(equation, position), other)) is None:
+    other, *sizes = map(jnp.asarray, computed([operands[1 - position], *operands[2:]], equation))
+    if (result := weight.structure.product(Product.of(equation, position, *sizes), other)) is None:
         return None
     report.made_cheap(weight.path, programs.name_of(equation))
+    report.used(weight.path, weight.structure, equation)
     return [result]

@@ -13,11 +13,13 @@ import numpy as np
 
 from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import Shape
+from .._rules.hold import select
 from .._rules.masks import StaticMask
 from .entries import Layers
 from .moves import Move, Slice, Take
+from .nodes import node, static
 from .products import Product
-from .structure import Structure, Value, dense, moved_anyhow, node, static
+from .structure import Structure, Value, dense, moved_anyhow, multiplied
 
 
 @node
@@ -75,23 +77,32 @@ class Rows(Structure):
         return part if isinstance(move, Slice) else Layers(0, len(mask)).on(part.dense())
 
     def product(self, product: Product, other: jax.Array) -> jax.Array | None:
-        """The table's product plus a correction. To replace a part of the result would copy all of its cotangent."""
-        if not product.is_dot or (whole := product.with_value(self.table, other)) is None:
+        """The table's product where the mask is False, and that of the rows where it is True.
+
+        What the table has under the rows is selected away. A map may have made it large, so subtracting it would round
+        the rows away.
+        """
+        if not product.is_dot:
             return None
         _, labels, result = product.labels
-        places, spec = np.flatnonzero(self.mask.array), explicit_spec(self.rows)
-        unread = dense(moved_anyhow(self.table, Take(self.axis, jnp.asarray(places), spec)))
 
-        def corrected(whole: jax.Array, difference: jax.Array, other: jax.Array) -> jax.Array:
+        def without_rows(x: jax.Array, axis: int) -> jax.Array:
+            is_row = self.mask.array.reshape(-1, *[1] * (x.ndim - axis - 1))
+            return select(jax.lax.broadcast_to_rank(~is_row, x.ndim), x)
+
+        is_summed = self.axis not in result
+        whole = multiplied(self.table, product, without_rows(other, labels.index(self.axis)) if is_summed else other)
+
+        def joined(whole: jax.Array, rows: jax.Array, other: jax.Array) -> jax.Array:
             other = other[self._at(labels.index(self.axis))] if self.axis in labels else other
-            part = product(difference, other, out_sharding=None)
-            if self.axis not in result:
+            part = product(rows, other, out_sharding=None)
+            if is_summed:
                 return whole + part
             axis = result.index(self.axis)
             if not isinstance(self._places, slice):
-                return whole.at[self._at(axis)].add(part)
+                return without_rows(whole, axis).at[self._at(axis)].add(part)
             widths = [(0, 0)] * part.ndim
             widths[axis] = (self._places.start, whole.shape[axis] - self._places.stop)
-            return whole + jnp.pad(part, widths)
+            return without_rows(whole, axis) + jnp.pad(part, widths)
 
-        return with_spec(corrected, product.spec, whole, self.rows - unread, other)
+        return None if whole is None else with_spec(joined, product.spec, whole, self.rows, other)

@@ -7,28 +7,17 @@ up to rounding. A method that knows no cheaper way returns None.
 from __future__ import annotations
 
 import abc
-import dataclasses
-from typing import TYPE_CHECKING, Any, TypeAlias, dataclass_transform
+from collections.abc import Iterator
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
-from .._jax.types import Shape, T
-
-if TYPE_CHECKING:
-    from .moves import Move
-    from .products import Product
-
-
-def static(**options: Any) -> Any:
-    """A field of a `node` that holds no arrays."""
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def node(cls: type[T]) -> type[T]:
-    """Make `cls` an immutable dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+from .._jax.types import Shape
+from .moves import Move
+from .nodes import node as node
+from .nodes import static as static
+from .products import Product
 
 
 class Structure(abc.ABC):
@@ -57,6 +46,18 @@ class Structure(abc.ABC):
         """Whether nothing is lost by using `dense()`."""
         return False
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether `dense()` adds a small change to a weight, which a 16-bit dtype would round away."""
+        return False
+
+    def with_inner(self) -> Iterator[Structure]:
+        """This structure, and each one that it is made from."""
+        yield self
+        for part in jax.tree.leaves(self, is_leaf=lambda x: x is not self and isinstance(x, Structure)):
+            if isinstance(part, Structure):
+                yield from part.with_inner()
+
 
 Value: TypeAlias = jax.Array | Structure
 
@@ -67,6 +68,10 @@ def dense(value: Value) -> jax.Array:
 
 def moved(value: Value, move: Move) -> Value | None:
     return value.moved(move) if isinstance(value, Structure) else move.on(value)
+
+
+def multiplied(value: Value, product: Product, other: jax.Array) -> jax.Array | None:
+    return value.product(product, other) if isinstance(value, Structure) else product(value, other)
 
 
 def moved_anyhow(value: Value, move: Move) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, TypeVar, cast
 
@@ -50,7 +51,10 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
 
     @functools.wraps(fn, updated=())
     def specialized(*args: object, **kwargs: object) -> T:
-        result, changes = _run(fn, args, kwargs)
+        with report.recording() as fates:
+            result, changes = _run(fn, args, kwargs)
+        if message := report.rounding_warning(fates):
+            warnings.warn(message, stacklevel=2)
         for site, plain in changes.items():
             box_for(site.node).assign(site.node, plain)  # type: ignore[union-attr]
         return result

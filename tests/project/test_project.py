@@ -58,9 +58,8 @@ def imported_by(path):
 
 def test_imports_form_no_circle():
     graph = {module_name(path): set(imported_by(path)) for path in SOURCES}
-    for module, imported in [("_trees.selection", "_trees.sites"), ("_param.printing", "_param.param")] + [
-        ("_specialize.structure", f"_specialize.{name}") for name in ("moves", "products")
-    ]:  # for type checking only, and still to be removed
+    for module, imported in [("_trees.selection", "_trees.sites"), ("_param.printing", "_param.param")]:
+        # for type checking only, and still to be removed
         graph.get(f"hijax_params.{module}", set()).discard(f"hijax_params.{imported}")
     order = list(graphlib.TopologicalSorter(graph).static_order())  # its CycleError lists the circle
     assert order.index("hijax_params._param") < order.index("hijax_params")

@@ -143,14 +143,21 @@ def _slice(
 def _dynamic_slice(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
     (source, *starts), (before, after) = operands, _types(equation)
     cuts = [moves.DynamicSlice(i, starts[i], size) for i, size in enumerate(after.shape) if size < before.shape[i]]
-    result = _followed(equation, source, cuts)
-    if result is None and [cut.size for cut in cuts] == [1]:  # `table[i]` is a lookup too
+    is_one = [cut.size for cut in cuts] == [1]
+    # One layer of a stack stays a structure. One row of a table is a lookup, and so is a layer that has no other way.
+    result = None if is_one and before.ndim <= 2 else _followed(equation, source, cuts)
+    if result is None and is_one:
         ids = jnp.clip(jnp.asarray(cuts[0].start, int), 0, before.shape[cuts[0].axis] - 1)[None]
-        if (
-            result := _followed(equation, source, [moves.Take(cuts[0].axis, ids, tuple(after.sharding.spec))])
-        ) is not None:
-            report.made_cheap(source.path, "lookup")
+        result = _looked_up(equation, source, moves.Take(cuts[0].axis, ids, tuple(after.sharding.spec)))
     return None if result is None else [result]
+
+
+def _looked_up(equation: JaxprEqn, source: Tracked, take: moves.Take) -> jax.Array | None:
+    if (rows := moved(source.structure, take)) is None:
+        return None
+    report.made_cheap(source.path, "lookup")
+    report.used(source.path, rows, equation)
+    return dense(rows)
 
 
 @rule(jax.lax.split_p, jax.lax.unstack_p)
@@ -182,12 +189,10 @@ def _lookup(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
     offsets = dict(zip(kept, numbers.offset_dims, strict=True))
     places = [*map(offsets.get, range(axis)), *batch, *map(offsets.get, range(axis + 1, before.ndim))]
     spec = tuple(None if place is None else after.sharding.spec[place] for place in places)
-    rows = moved(source.structure, moves.Take(axis, clipped[..., numbers.start_index_map.index(axis)], spec))
+    rows = _looked_up(equation, source, moves.Take(axis, clipped[..., numbers.start_index_map.index(axis)], spec))
     if rows is None:
         return None
-    report.made_cheap(source.path, "lookup")
-    report.used(source.path, rows, equation)
-    result = dense(rows).transpose(sorted(range(len(places)), key=lambda i: places[i] or 0)).reshape(after.shape)
+    result = rows.transpose(sorted(range(len(places)), key=lambda i: places[i] or 0)).reshape(after.shape)
     in_range = jnp.expand_dims((clipped == indices).all(-1), numbers.offset_dims)
     if mode is GatherScatterMode.FILL_OR_DROP:
         return [jnp.where(in_range, result, jnp.asarray(params["fill_value"], after.dtype))]

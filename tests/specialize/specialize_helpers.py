@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import re
 
@@ -20,23 +21,22 @@ def normal(*shape, seed=0, dtype=np.float32):
 def adapted(tree, where=None, rank=2, **options):
     """With factors that are both nonzero, so that each has a gradient. Nothing is compiled for them."""
 
-    def is_factor(keys):
-        return any(getattr(key, "key", None) in ("a", "b") for key in keys)
+    def name(keys):
+        return next((key.key for key in keys[::-1] if hasattr(key, "key")), None)
 
-    shapes = jax.eval_shape(lambda tree: hp.lora(tree, where, rank=rank, key=KEY, alpha=3, **options), tree)
-    others = (leaf for keys, leaf in jax.tree.leaves_with_path(tree) if not is_factor(keys))
-    return jax.tree.map_with_path(
-        lambda keys, x: normal(*x.shape, dtype=x.dtype) if is_factor(keys) else next(others), shapes
-    )
+    def filled(keys, x):
+        if name(keys) in ("a", "b"):
+            return normal(*x.shape, dtype=x.dtype)
+        return 2 + normal(*x.shape, dtype=x.dtype) if name(keys) == "length" else next(others)
+
+    shapes = hp.lora(jax.eval_shape(lambda: tree), where, rank=rank, key=KEY, alpha=3, **options)
+    others = (leaf for keys, leaf in jax.tree.leaves_with_path(tree) if name(keys) not in ("a", "b", "length"))
+    return jax.tree.map_with_path(filled, shapes)
 
 
-def quantized(weight, block=4):
-    """Random codes and scales, of about the size of `weight`."""
-    shapes = jax.eval_shape(lambda weight: hp.quantize(weight, None, block=block), weight)
-    spread = {"codes": 4.0, "scales": float(np.std(weight))}
-    return jax.tree.map_with_path(
-        lambda keys, x: jax.device_put((np.asarray(normal(*x.shape)) * spread[keys[0].key]).astype(x.dtype)), shapes
-    )
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def quantized(weight, block=4, dtype=np.int8):
+    return hp.quantize(weight, None, block=block, dtype=dtype)
 
 
 def compact(value, chosen, axis=0, **options):

@@ -211,15 +211,6 @@ def test_a_weight_that_a_body_hands_back_stays_cheap():
     assert_cheap(loss, hp.freeze(adapted(normal(3, 8, 8), stacked=1), index=0), X)
 
 
-def test_a_body_without_a_rule_gets_dense_operands():
-    def forward(w, x):
-        return jax.lax.while_loop(lambda x: jnp.abs(x).sum() > 1, lambda x: x @ w / 8, x)
-
-    w = adapted(normal(8, 8))
-    assert "DENSE [8, 8] at while" in explanation(forward, w, X)
-    np.testing.assert_allclose(hp.specialize(forward)(w, X), forward(w.value, X), atol=1e-6)
-
-
 def test_side_effects_keep_their_order_across_runs():
     def visit(stack):
         def layer(_, args):

@@ -25,5 +25,6 @@ def _of_sharding() -> tuple[Primitive, Primitive, Primitive]:
     return mapped.primitive, mapped.params["jaxpr"].eqns[-1].primitive, resharded.primitive
 
 
-ragged_dot_p = _of_ragged_dot()
-shard_map_p, pvary_p, reshard_p = _of_sharding()
+with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # the library may be imported under a mesh of the user's
+    ragged_dot_p = _of_ragged_dot()
+    shard_map_p, pvary_p, reshard_p = _of_sharding()

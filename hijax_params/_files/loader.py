@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Generic
 
 import jax
@@ -16,7 +16,7 @@ import numpy as np
 
 from .._jax.tracing import Tracer
 from .._jax.types import Shape, T
-from .._param import Edits, Tie
+from .._param import Derived, Edits, Tie
 from .._trees import frameworks
 from .._trees.sites import Site
 from ..derived import Lora
@@ -27,10 +27,12 @@ from .pytrees import NUMBERS
 from .tensors import Array, Tensor, to_host
 from .weights import Links, Values, Weight, has_formula, has_trained_adapter, is_abstract, weights_of
 
+Keep = Callable[[Weight, assembly.Pieces], Derived | None]  # gives a leaf that takes the place of the tree's, or None
+
 
 class Loader(Generic[T]):
-    def __init__(self, layout: Layout[T], cast: bool) -> None:
-        self.layout, self.cast, self.links = layout, cast, Links(layout.sites)
+    def __init__(self, layout: Layout[T], cast: bool, keep: Keep | None = None) -> None:
+        self.layout, self.cast, self.keep, self.links = layout, cast, keep, Links(layout.sites)
         self.weights = {weight.site: weight for weight in weights_of(layout)}
         self.extra: list[str] = []
         self.problems: list[str] = []
@@ -152,6 +154,8 @@ class Loader(Generic[T]):
                 if site not in chosen:
                     return assembler.started_state(self.weights[site], key)
                 weight, pieces = chosen[site]
+                if self.keep and (kept := self.keep(weight, pieces)) is not None:
+                    return kept
                 if keep_numbers and type(weight.leaf) in NUMBERS and not site.is_parameter:
                     return assembly.as_number(pieces[()].fetch(), type(weight.leaf))
                 if keep_numpy and isinstance(weight.leaf, np.ndarray | np.generic):

@@ -10,7 +10,8 @@ addition of zero and a cast to a wider float, but one of them is NaN. What must 
 from __future__ import annotations
 
 import abc
-import dataclasses
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ import numpy as np
 
 BYTE = np.dtype(jnp.float8_e4m3fnuz)
 _NAN = 0x80
-MAX_KEYED_BYTES = 128  # in one block. See `_keyed`
+_ALL_BYTES = np.arange(256, dtype=np.uint8)
+_MAX_KEYED_BYTES = 128  # in one block. See `_keyed`
 
 Parts = dict[str, jax.Array]
 
@@ -26,8 +28,13 @@ Parts = dict[str, jax.Array]
 class Codes(abc.ABC):
     dtype: np.dtype = BYTE  # of the stored array
     per_entry = 1  # codes in one entry of that array
+    max_block: float = math.inf
+    table: np.ndarray  # the level of each code that `rounded` gives, by its byte
     largest: float  # the level that the largest weight of a block gets
     zero_point: float | None = None  # for unsigned codes, the level that `rounded` gives to zero
+
+    def allows(self, block: int) -> bool:
+        return block % self.per_entry == 0 and block <= self.max_block
 
     @abc.abstractmethod
     def rounded(self, levels: jax.Array) -> jax.Array:
@@ -42,12 +49,10 @@ class Codes(abc.ABC):
         """The levels of the stored codes, in float32."""
 
 
-@dataclasses.dataclass
 class _Floats(Codes):
-    dtype: np.dtype
-
-    def __post_init__(self) -> None:
-        self.largest = float(jnp.finfo(self.dtype).max)
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype, self.largest = dtype, float(jnp.finfo(dtype).max)
+        self.table = _ALL_BYTES.view(dtype).astype(np.float32)
 
     def rounded(self, levels: jax.Array) -> jax.Array:
         return levels.astype(self.dtype)
@@ -65,7 +70,7 @@ class _Int8(Codes):
     Their levels are 128ths, so that a scale has the size of the weights and survives any cast that they survive.
     """
 
-    largest = 127 / 128
+    table, largest = _ALL_BYTES.view(np.int8) / np.float32(128), 127 / 128
 
     def rounded(self, levels: jax.Array) -> jax.Array:
         return jnp.clip(jnp.round(levels * 128), -127, 127).astype(jnp.int8)
@@ -83,7 +88,8 @@ class _Int8(Codes):
 class _Uint8(Codes):
     """The integers from 0 to 255, in 128ths."""
 
-    largest, zero_point = 127 / 128, 1.0
+    table, largest = _ALL_BYTES / np.float32(128), 127 / 128
+    zero_point, max_block = 1.0, _MAX_KEYED_BYTES
 
     def rounded(self, levels: jax.Array) -> jax.Array:
         return jnp.clip(jnp.round(levels * 128) + 128, 0, 255).astype(jnp.uint8)
@@ -95,10 +101,10 @@ class _Uint8(Codes):
         return _unkeyed(parts).astype(jnp.float32) / 128
 
 
-class Nibbles(Codes):
+class _Nibbles(Codes):
     """Four-bit indices into a `table` of levels. Two neighbours share a byte, with the first in its lower half."""
 
-    per_entry = 2
+    per_entry, max_block = 2, 2 * _MAX_KEYED_BYTES
 
     def __init__(self, table: object, zero_point: float | None = None) -> None:
         self.table, self.zero_point = np.array(table, np.float32), zero_point
@@ -168,10 +174,10 @@ _FP4 = np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12
 _INTEGERS = {
     "int8": _Int8(),
     "uint8": _Uint8(),
-    "int4": Nibbles(np.arange(-8, 8) / 8),
-    "uint4": Nibbles(np.arange(16) / 8, zero_point=1.0),
-    "nf4": Nibbles(_NF4),
-    "fp4": Nibbles(_FP4),
+    "int4": _Nibbles(np.arange(-8, 8) / 8),
+    "uint4": _Nibbles(np.arange(16) / 8, zero_point=1.0),
+    "nf4": _Nibbles(_NF4),
+    "fp4": _Nibbles(_FP4),
 }
 
 
@@ -179,5 +185,6 @@ def is_small_float(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1 and jnp.finfo(dtype).min < 0
 
 
+@functools.cache
 def codes_named(name: str) -> Codes:
     return _INTEGERS.get(name) or _Floats(jnp.dtype(name))

@@ -22,7 +22,7 @@ from .._rules.formula import Formula
 from .._trees import frameworks, selection
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites, Where
-from ._codes import BYTE, MAX_KEYED_BYTES, Codes, Parts, codes_named, is_small_float
+from ._codes import BYTE, Codes, Parts, codes_named, is_small_float
 from ._low_rank import Lora
 
 _SCALE = jnp.bfloat16  # it has the range of float32 in half the bytes
@@ -210,7 +210,7 @@ def quantize(
     name = _checked_name(dtype)
     if not isinstance(block, numbers.Integral) or block < 1:
         raise ValueError(f"block={block!r}, but it is the number of weights that share a scale: 1 or more.")
-    if codes_named(name).per_entry == 2 and (block % 2 or block > 2 * MAX_KEYED_BYTES):
+    if not codes_named(name).allows(block):
         raise ValueError(f"block={block}, but two {name} codes share a byte. Pass an even number up to 256.")
 
     def quantized(weight: Param | Derived, path: str) -> Derived:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,13 +22,15 @@ from ..._trees import paths as _paths
 from ..._trees.reading import Reader
 from ..._trees.sites import Site, Sites
 from ..._trees.walk import Keys, unboxed
+from ...derived import Quantized
 from .. import errors, jsonio, pytrees, sources
 from ..checkpoints import manifest
 from ..checkpoints.manifest import Node
 from ..layout import dotted
 from ..loader import Loader
 from ..tensors import DTYPES, Array, Tensor
-from ..weights import Links, has_trained_adapter
+from ..weights import Links, has_formula, has_trained_adapter
+from . import quantized
 from .export import MERGED
 
 Named = Iterator[tuple[str, Tensor]]
@@ -42,7 +45,7 @@ def offered(loader: Loader[T], source: Any) -> Iterator[None]:
             stack.enter_context(errors.loading(repr(path)))
             found = _of_file(loader, stack.enter_context(sources.opened(path)))
         else:
-            found = _of_tree(loader, source)
+            found = _dequantized(loader, _of_tree(loader, source))
         for name, tensor in found:
             loader.offer(name, tensor)
         yield
@@ -51,7 +54,8 @@ def offered(loader: Loader[T], source: Any) -> Iterator[None]:
 def _of_file(loader: Loader[T], source: sources.Source) -> Named:
     if (checkpoint := manifest.of_source(source)) is None:
         merged = jsonio.checked(json.loads(source.metadata.get(MERGED, "[]")), set[str], f"its entry {MERGED!r}")
-        return ((name, dataclasses.replace(x, is_merged=name in merged)) for name, x in source.tensors.items())
+        found = ((name, dataclasses.replace(x, is_merged=name in merged)) for name, x in source.tensors.items())
+        return _dequantized(loader, found, source.files[0].parent)
     checkpoint.refuse_delta()
 
     def below(node: Node, keys: Keys) -> Named:
@@ -60,6 +64,10 @@ def _of_file(loader: Loader[T], source: sources.Source) -> Named:
             tensor = checkpoint.tensors[node["tensor"]]
             yield _paths.join(keys), dataclasses.replace(tensor, is_weakly_typed=node.get("form") == "python")
         if "fn" in node and node["children"]:
+            parts = {key: checkpoint.tensors[x["tensor"]] for key, x in manifest.children(node) if "tensor" in x}
+            if node["fn"].get("name") == Quantized.name and parts and _wants_whole(loader, _paths.join(keys)):
+                yield _paths.join(keys), quantized.OwnTensor.of(formula.decode(node["fn"]), parts)
+                return
             _compare_functions(loader, _paths.join(keys), node["fn"])
         for key, child in manifest.children(node):
             yield from below(child, (*keys, key))
@@ -85,6 +93,11 @@ def _of_tree(loader: Loader[T], tree: object) -> Named:
         content, name = unboxed(node)[0], _paths.join(keys)
         level = pytrees.branch(content)
         if isinstance(content, Derived):
+            if isinstance(content.fn, Quantized) and _wants_whole(loader, name):
+                with _paths.at(name):
+                    parts = {key: _as_tensor(part) for key, part in content.parts.items()}
+                yield name, quantized.OwnTensor.of(content.fn, parts)
+                return
             target = getattr(_site_for(loader, name), "leaf", None)
             if not (content.parts and isinstance(target, Derived) and target.parts.keys() == content.parts.keys()):
                 yield from whole(name)
@@ -100,6 +113,21 @@ def _of_tree(loader: Loader[T], tree: object) -> Named:
             yield name, tensor
 
     return below(tree, ())
+
+
+def _dequantized(loader: Loader[T], found: Named, folder: Path | None = None) -> Named:
+    def is_skipped(name: str) -> bool:
+        return loader.layout.path(name) is None
+
+    return quantized.dequantized(list(found), folder, is_skipped, lambda name: _site_for(loader, name) is not None)
+
+
+def _wants_whole(loader: Loader[T], name: str) -> bool:
+    """Whether a weight that `hp.quantize` made is offered as one tensor. Its parts go only to another such weight."""
+    if (site := _site_for(loader, name)) is not None:
+        return loader.keep is not None or not has_formula(site.leaf, Quantized)
+    codes = _site_for(loader, f"{name}/codes")
+    return not codes.must_stay_frozen if codes else False
 
 
 def _site_for(loader: Loader[T], name: str) -> Site | None:

@@ -14,6 +14,7 @@ from ..errors import some
 from ..layout import Layout, Rename, Stacked, Transpose
 from ..loader import Loader
 from ..sources import is_path
+from . import quantized
 from .inputs import offered
 
 
@@ -27,6 +28,7 @@ def load_weights(
     stacked: Stacked = None,
     transpose: Transpose = None,
     key: jax.Array | None = None,
+    keep_quantized: bool = False,
 ) -> T:
     """Return `tree` with its own rules, dtypes and shardings, and with the values of `source`.
 
@@ -44,6 +46,8 @@ def load_weights(
         transpose: a `where` that selects the matrices to transpose, or `{where: "h w in out -> out in h w"}`, from the
             tree's axes to the tensor's.
         key: for the random keys and the factors of adapters that are only shapes in `tree`. By default key 0.
+        keep_quantized: make each weight that is quantized in `source` a frozen quantized weight with the same codes.
+            By default it gives its real values, which need no `cast`.
 
     >>> tree = {"layers": {"kernel": hp.Param(jnp.zeros((2, 1, 2)), frozen=True)}}
     >>> source = {f"layers.{i}.weight": jnp.full((2, 1), i + 1.0) for i in range(2)}
@@ -53,7 +57,7 @@ def load_weights(
     """
     if is_path(tree):
         raise TypeError(f"the tree is the path {tree!r}. The source comes last: hp.load_weights(tree, source).")
-    loader = Loader(Layout(tree, rename, stacked, transpose), cast)
+    loader = Loader(Layout(tree, rename, stacked, transpose), cast, quantized.kept if keep_quantized else None)
     with offered(loader, source):
         missing, extra = loader.missing(), loader.extra
         loader.check(missing if strict else [], extra if strict else [])

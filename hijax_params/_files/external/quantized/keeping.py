@@ -1,0 +1,109 @@
+"""`keep_quantized=True`: a quantized weight with the codes of the source, in the layout of the tree."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...._jax.sharding import placed_like, spec_of
+from ...._jax.types import Shape
+from ...._param import Derived, refs_of
+from ...._trees.sites import Sites
+from ....derived._codes import Codes, codes_named
+from ....derived._quantize import Quantized, frozen_parts, is_split_like
+from ...layout import Axes
+from ...tensors import Tensor, new_array, sharding_of, to_device, to_host
+from ...weights import Weight, has_formula
+from .own import OwnTensor
+from .tensor import QuantizedTensor
+
+Parts = dict[str, np.ndarray]
+
+_WAY_OUT = "Load it without keep_quantized, into a tree that hp.quantize has quantized."
+
+
+def kept(weight: Weight, pieces: Mapping[Shape, Tensor]) -> Derived | None:
+    """The quantized weight that takes the place of `weight`, or None if the source has it unquantized."""
+    quantized = {index: x for index, x in pieces.items() if isinstance(x, QuantizedTensor | OwnTensor)}
+    if not quantized:
+        return None
+    if isinstance(weight.leaf, Derived) and not has_formula(weight.leaf, Quantized):
+        raise ValueError(f"it is computed from {', '.join(weight.leaf.parts)}, so it cannot take codes. {_WAY_OUT}")
+    if not jnp.issubdtype(weight.dtype, jnp.floating):
+        raise ValueError(f"the source has a quantized weight, but the tree has {weight.dtype}. Make that a real float.")
+    formula, parts = _stacked(weight, quantized)
+    numbers = [site.leaf for site in Sites(weight.leaf).parameters]
+    sharding = sharding_of(next((x for x in numbers if is_split_like(x, weight.shape)), None))
+    whole = jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
+
+    def placed(part: np.ndarray) -> jax.Array:
+        if not isinstance(sharding, jax.NamedSharding):
+            return to_device(part, sharding)
+        abstract: Any = jax.ShapeDtypeStruct(part.shape, part.dtype)
+        return to_device(part, placed_like(abstract, spec_of(whole), whole).sharding)
+
+    arrays = {name: placed(parts.pop(name)) for name in list(parts)}
+    return frozen_parts(formula, arrays, in_place=any(map(refs_of, numbers)))
+
+
+def _stacked(weight: Weight, pieces: Mapping[Shape, QuantizedTensor | OwnTensor]) -> tuple[Quantized, Parts]:
+    own_axes = [axis - len(weight.shape) for axis in range(len(weight.shape)) if axis not in weight.layer_axes]
+    kinds, parts = set(), Parts()
+    for index, tensor in pieces.items():
+        formula, layer = _own(tensor, weight.axes) if isinstance(tensor, OwnTensor) else _foreign(tensor, weight.axes)
+        kinds.add((formula, *(part.dtype for part in layer.values())))
+        if len(kinds) > 1 or len(pieces) < len(weight.pieces):
+            raise ValueError(f"the source does not have all its layers quantized in one way. {_WAY_OUT}")
+        for name, part in layer.items():
+            if name not in parts:
+                shape = list(weight.shape)
+                shape[own_axes[formula.axis]] = part.shape[formula.axis]
+                parts[name] = new_array(tuple(shape), part.dtype)
+            parts[name][weight.at(index)] = part
+    return dataclasses.replace(formula, dtype=weight.dtype.name, axis=own_axes[formula.axis]), parts
+
+
+def _own(tensor: OwnTensor, axes: Axes) -> tuple[Quantized, Parts]:
+    """The formula and the parts of one piece."""
+    if any(len(group) != 1 for group in axes.groups):
+        raise ValueError(f"transpose= would reshape its codes. {_WAY_OUT}")
+    axis, _ = tensor.formula.layout(tensor.parts["codes"].shape, tensor.parts["scales"].shape)
+    formula = dataclasses.replace(tensor.formula, axis=axes.order[axis] - len(axes.shape))
+    parts = {name: to_host(part.fetch()).transpose(np.argsort(axes.order)) for name, part in tensor.parts.items()}
+    # A map may have cast the parts, and codes that are wider than they were stored would decide the dtype.
+    return formula, parts | {"codes": parts["codes"].astype(formula.kind.dtype, copy=False)}
+
+
+def _foreign(tensor: QuantizedTensor, axes: Axes) -> tuple[Quantized, Parts]:
+    """The formula and the parts of one piece. Its blocks run along the axis that varies fastest in the tensor."""
+    axis = axes.groups[-1][-1]
+    block = _block(tensor, axes.shape[axis], codes_named(tensor.code_dtype))
+    piece = jax.ShapeDtypeStruct(axes.shape, np.float32)
+    formula = Quantized.along(axis - piece.ndim, piece, tensor.code_dtype, block)
+    codes, scales, zero_points = tensor.fetch_blocks()
+    parts = {name: np.asarray(part) for name, part in formula.stored(axes.to_piece(codes)).items()}
+
+    # Each of our blocks takes the scale of the tensor's block in which it starts.
+    starts = np.arange(tensor.shape[-1]).reshape(-1, axes.shape[axis])[:, ::block]
+    by_block = Axes((*axes.shape[:axis], starts.shape[1], *axes.shape[axis + 1 :]), axes.groups)
+    for name, numbers in (("scales", scales), ("zero_points", zero_points)):
+        if numbers is not None:
+            parts[name] = np.asarray(by_block.to_piece(numbers[..., starts.ravel() // tensor.block]))
+    return formula, parts
+
+
+def _block(tensor: QuantizedTensor, size: int, kind: Codes) -> int:
+    """The longest blocks along an axis of `size` that these codes allow, and that lie within the tensor's blocks."""
+    if tensor.block >= tensor.shape[-1]:  # a row has one scale
+        return int(min(size + size % kind.per_entry, kind.max_block))
+    longest = tensor.block if size == tensor.shape[-1] else math.gcd(size, tensor.block)
+    for block in range(longest, 0, -1):
+        if longest % block == 0 and kind.allows(block):
+            return block
+    raise ValueError(f"two of its codes share a byte, but its blocks have an odd length in this layout. {_WAY_OUT}")

@@ -5,7 +5,7 @@ vector *waits*: it has a version for each age. As soon as it is known to belong 
 version goes on. So whatever comes later, such as a global norm, sees each update as it really is.
 
 A value belongs to a parameter if it was computed from that parameter's *moments* alone: its part of the state that has
-the clock. For a clock with no moments beside it, the value's *source* decides, which follows the gradients through the
+the clock. If no moments have gone into the value, its *source* decides, which follows the gradients through the
 program. A value that never comes to belong to one parameter waits to the end, where the caller picks its version.
 """
 
@@ -46,11 +46,10 @@ class Value(NamedTuple):
 
 
 class Ages:
-    def __init__(self, rows: Sequence[int], with_moments: set[int]) -> None:
+    def __init__(self, rows: Sequence[int]) -> None:
         """`rows` has the age of each parameter, as an index into the first axis of a value that waits."""
         # With its row as a constant, the update of each parameter would be a kernel of its own for XLA to compile.
         self._first, *self._rows = jax.lax.optimization_barrier([np.uint32(row) for row in (0, *rows)])
-        self._with_moments = with_moments
 
     def of(self, owner: int | None, value: Value) -> jax.Array:
         """The version of `value` for a parameter, or the first one."""
@@ -113,7 +112,7 @@ class Ages:
     ) -> list[Value]:
         waits = frozenset[int]().union(*(x.waits for x in operands))
         moments, source = _moments(operands), _source(primitive, shape, operands)
-        claims = {moments.get(clock) if clock in self._with_moments else source for clock in waits} - {None, _SEVERAL}
+        claims = {moments.get(clock, source) for clock in waits} - {None, _SEVERAL}
         owner = claims.pop() if len(claims) == 1 else None
         if not waits:
             results = function(*(x.array for x in operands))

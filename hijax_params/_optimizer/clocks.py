@@ -25,8 +25,16 @@ from .ages import Ages, Value
 StepCounts = Mapping[type, str | Sequence[str]]
 Update = Callable[[optax.Updates, optax.OptState], tuple[optax.Updates, optax.OptState]]
 
-# By class name, because optax does not export all of these.
-_OF_OPTAX = {
+# The clocks that version 0.1 kept once for all parameters, so that its saved tables have no column for them.
+_ADDED_IN_0_2 = {
+    "MadgradState": ("count",),
+    "MomoAdamState": ("count",),
+    "ScaleByOptimisticGradientState": ("is_initial_step",),
+    "ScaleBySimplifiedAdEMAMixState": ("t",),
+    "ScheduleFreeState": ("weight_sum",),  # the weight of the steps that have been averaged so far
+}
+# By class name, because optax does not export all of these. The tests check the list against all of optax.
+_OF_OPTAX = _ADDED_IN_0_2 | {
     "EmaState": ("count",),
     "FactoredState": ("count",),
     "GaLoreState": ("count",),
@@ -55,6 +63,10 @@ def _fields_in_optax(node: object) -> tuple[str, ...]:
     return _OF_OPTAX.get(type(node).__name__, ()) if type(node).__module__.startswith("optax.") else ()
 
 
+def _is_galore(node: object) -> bool:
+    return bool(_fields_in_optax(node)) and type(node).__name__ == "GaLoreState"
+
+
 @dataclasses.dataclass(frozen=True)
 class Clocks:
     """Which leaves of a state are clocks: those of optax, and those that the user has named."""
@@ -72,7 +84,7 @@ class Clocks:
         return cls({kind: (names,) if isinstance(names, str) else tuple(names) for kind, names in given.items()})
 
     def _fields(self, node: object) -> tuple[str, ...]:
-        fields = _fields_in_optax(node) or self.named.get(type(node), ())
+        fields = self.named.get(type(node), _fields_in_optax(node))
         if isinstance(node, Mapping):  # the moments are dicts too, and a parameter may have any name
             return tuple(name for name in fields if name in node and _is_integer(node[name]))
         return fields
@@ -91,13 +103,13 @@ class Clocks:
                         f"{type(node).__name__} has no scalar {min(missing)!r} to count steps in. Its scalars are "
                         f"{list(scalars)}. Name one of those in step_counts, and step a stack of states under vmap."
                     )
-                same = [at for clock in nested for at in clock.positions] if _fields_in_optax(node) else []
+                same = [at for clock in nested for at in clock.positions] if _is_galore(node) else []
                 yield from (_Clock(type(node), [scalars[name], *same], beside) for name in fields)
                 yield from () if same else nested
             start = beside.stop
 
     def check(self, state: optax.OptState) -> None:
-        for kind in self.named.keys() - {clock.kind for clock in self._find(state)}:
+        for kind in {kind for kind, names in self.named.items() if names} - {clock.kind for clock in self._find(state)}:
             raise ValueError(
                 f"step_counts names {list(self.named[kind])} of {kind.__name__}, but the state has no such count. "
                 "Use the class that the transformation's `init` returns, and the name of its field."
@@ -113,6 +125,14 @@ class Clocks:
             for at in clock.positions:
                 leaves[at] = jnp.array(row[column], jnp.result_type(leaves[at]))
         return treedef.unflatten(leaves)
+
+    def completed(self, state: optax.OptState, row: Sequence[jax.Array]) -> list[jax.Array]:
+        """`row`, in which a clock that version 0.1 did not save with it has the value that `state` has."""
+        is_new = [clock.kind.__name__ in _ADDED_IN_0_2 and clock.kind not in self.named for clock in self._find(state)]
+        if len(row) != is_new.count(False):
+            return list(row)
+        saved = iter(row)
+        return [shared if new else next(saved) for shared, new in zip(self.read(state), is_new, strict=True)]
 
     def expect(self, state: optax.OptState, count: int) -> list[_Clock]:
         """The clocks of `state`, of which a table has `count`."""
@@ -153,19 +173,19 @@ class Clocks:
             for at in clock.positions:
                 values[at] = Value(table[:, column].astype(jnp.result_type(leaves[at])), frozenset({column}))
 
-        ages = Ages(rows, {column for value in values for column in value.moments})
+        ages = Ages(rows)
         results, shapes = ages.call(update, (grads, state), given + values)
         owners = [owner for part in shapes for owner in anatomy.owners(part, treedef)]
         arrays = [ages.of(owner, result) for owner, result in zip(owners, results, strict=True)]
         start = len(jax.tree.leaves(shapes[0]))
-        columns = [results[start + clock.positions[0]].array.astype(table.dtype) for clock in self._find(shapes[1])]
+        columns = [jnp.array(results[start + clock.positions[0]].array, table.dtype) for clock in self._find(shapes[1])]
         table = jnp.stack([jnp.broadcast_to(column, len(table)) for column in columns], axis=1)
         updates, state = jax.tree.structure(shapes).unflatten(arrays)
         return updates, state, table
 
 
 def as_row(clocks: Sequence[jax.Array]) -> jax.Array:
-    dtype = int if all(map(_is_integer, clocks)) else float
+    dtype = float if any(jnp.issubdtype(clock.dtype, jnp.floating) for clock in clocks) else int
     return jnp.array([clock.astype(dtype) for clock in clocks], dtype)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._jax.dtypes import at_least_32_bits
+from .._jax.precision import highest_precision
 from .._jax.runtime_error import raise_if
 from .._param import Derived, Param
 from .._rules.formula import Formula
@@ -50,12 +51,17 @@ class _Simplex(Formula, name="simplex"):
         return {"logits": _checked(is_inside, message, jnp.log(x[..., :-1]) - jnp.log(x[..., -1:]))}
 
 
+# JAX's derivative of QR multiplies matrices, at whatever precision is the default when the derivative is taken.
+_qr = jax.custom_jvp(lambda x: jnp.linalg.qr(x))
+_qr.defjvp(highest_precision()(lambda primals, tangents: jax.jvp(jnp.linalg.qr, primals, tangents)))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Orthogonal(Formula, name="orthogonal"):
     def __call__(self, directions: jax.Array) -> jax.Array:
         if directions.shape[-2] < directions.shape[-1]:
             return self(directions.mT).mT
-        q, r = jnp.linalg.qr(at_least_32_bits(directions))
+        q, r = _qr(at_least_32_bits(directions))
         # With a positive diagonal the factorization is unique, and is the identity on the set.
         return jnp.where(jnp.diagonal(r, 0, -2, -1)[..., None, :] < 0, -q, q).astype(directions.dtype)
 

@@ -83,6 +83,9 @@ AROUND = {
     "injected": (lambda tx: optax.inject_hyperparams(lambda rate: tx)(1.0), (ADAM, CLIP)),
     "branch on the age": (lambda tx: tx, (optax.novograd(RATE), CLIP)),
     "factored": (lambda tx: tx, (optax.adafactor(RATE, min_dim_size_to_factor=1), CLIP)),
+    "a flag for an age": (lambda tx: tx, (optax.optimistic_adam_v2(RATE), CLIP)),
+    "a sum for an age": (lambda tx: tx, (optax.contrib.schedule_free_adamw(RATE),)),
+    "an age that meets the gradient first": (lambda tx: tx, (optax.contrib.madgrad(RATE),)),
     "nested": (lambda tx: tx, (optax.contrib.galore(RATE, rank=1, update_proj_gap=2), CLIP)),
 }
 
@@ -180,9 +183,10 @@ def test_two_places_with_one_path_have_their_own_state(late):
     close(jax.tree.leaves(step(tx, tree(late == 1, late == 0), state)[0])[late], -RATE, 1e-4)
 
 
-def test_a_trainer_keeps_one_copy_of_each_update_however_many_ages_there_may_be():
+@pytest.mark.parametrize("tx", [optax.adafactor(RATE), optax.contrib.madgrad(RATE)], ids=["adafactor", "madgrad"])
+def test_a_trainer_keeps_one_copy_of_each_update_however_many_ages_there_may_be(tx):
     params = [hp.Param(jnp.ones(10_000), storage="ref") for _ in range(12)]
-    trainer = hp.Trainer(optax.adafactor(RATE), params)
+    trainer = hp.Trainer(tx, params)
     compiled = jax.jit(lambda: trainer.step(lambda: sum(jnp.sum(p**2) for p in params))).lower().compile()
     assert compiled.cost_analysis()["flops"] < 60 * 12 * 10_000
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 12 * 10_000 * 4

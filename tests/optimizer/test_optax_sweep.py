@@ -1,105 +1,36 @@
-"""Every optimizer and wrapper of optax, against itself on a tree that has only what trains."""
-
-import inspect
+"""Every optimizer and wrapper of optax under `hp.optimizer`, against itself on a tree that has only what trains."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from helpers import F, T, close, equal, raws
-from optax import contrib
+from optax_catalog import KINDS, TRANSFORMATIONS, covering, fast, paired, stepped
 
 import hijax_params as hp
-
-KEY = jax.random.key(0)
-ADAMW = optax.adamw(0.1, weight_decay=0.1)
-LABELS = {"bias": "plain", "frozen": "adam", "masked": "adam"}
-CHOSEN = {"bias": F, "frozen": T, "masked": T}
-
-BY_RATE = """
-    adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion nadam nadamw
-    novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop sgd sign_sgd signum sm3 yogi
-""".split()  # noqa: SIM905
-CONTRIB_BY_RATE = """
-    acprop ademamix adopt cocob dadapt_adamw dowg galore madgrad momo momo_adam muon prodigy schedule_free_adamw
-    schedule_free_sgd simplified_ademamix sophia
-""".split()  # noqa: SIM905
-
-TRANSFORMATIONS = {
-    **{name: getattr(optax, name)(0.1) for name in BY_RATE},
-    **{name: getattr(contrib, name)(0.1) for name in CONTRIB_BY_RATE},
-    "dog": contrib.dog(init_step=("learning_rate", 0.1)),
-    "lbfgs": optax.lbfgs(),
-    "backtracking": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),
-    "polyak_sgd": optax.polyak_sgd(),
-    "noisy_sgd": optax.noisy_sgd(0.1, key=KEY),
-    "dpsgd": contrib.dpsgd(0.1, 1.0, 0.5, 0),
-    "reduce_on_plateau": optax.chain(ADAMW, contrib.reduce_on_plateau()),
-    "sam": contrib.sam(ADAMW, optax.sgd(0.01)),
-    "sam opaque": contrib.sam(ADAMW, optax.sgd(0.01), opaque_mode=True),
-    "mechanize": contrib.mechanize(ADAMW),
-    "split_real_and_imaginary": contrib.split_real_and_imaginary(ADAMW),
-    "lookahead": optax.lookahead(ADAMW, 2, 0.5),
-    "MultiSteps": optax.MultiSteps(ADAMW, 2),
-    "apply_every": optax.chain(optax.apply_every(2), ADAMW),
-    "apply_if_finite": optax.apply_if_finite(ADAMW, 3),
-    "conditionally_mask": optax.conditionally_mask(ADAMW, lambda step: step % 2 == 0),
-    "conditionally_transform": optax.conditionally_transform(ADAMW, lambda step: step % 2 == 0),
-    "inject_hyperparams": optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(0.1, 0.01, 5)),
-    "named_chain": optax.named_chain(
-        ("clip", optax.adaptive_grad_clip(0.1)), ("adamw", ADAMW), ("ema", optax.ema(0.5))
-    ),
-    "flatten": optax.flatten(ADAMW),
-    "centralize": optax.chain(optax.centralize(), optax.zero_nans(), ADAMW, optax.keep_params_nonnegative()),
-    "mask tree": optax.adamw(0.1, weight_decay=0.1, mask=CHOSEN),
-    "mask function": optax.adamw(0.1, weight_decay=0.1, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)),
-    "masked": optax.masked(ADAMW, CHOSEN),
-    "partition": optax.partition({"adam": ADAMW, "plain": optax.sgd(0.1)}, LABELS),
-    "selective_transform": optax.selective_transform(ADAMW, freeze_mask={"bias": T, "frozen": F, "masked": F}),
-}
+from hijax_params._optimizer.clocks import _OF_OPTAX
 
 MASK = np.array([[T, F, T], [T, T, F]])
 START = {
     "bias": jnp.array([0.3, -0.2, 0.5]),
-    "frozen": jnp.array([[2.0, -1.0], [0.5, 1.5]]),
+    "frozen": jnp.array([[2.0, -1.0, 0.7], [0.5, 1.5, -0.6]]),
     "masked": jnp.array([[1.0, 70.0, -0.5], [0.4, 0.8, -30.0]]),
 }
 
 
-def loss(p):
-    return jnp.sum(jnp.sin(p["frozen"] @ p["masked"] / 10 + p["bias"]) ** 2) + jnp.sum(p["bias"] ** 2)
+def test_the_sweep_finds_the_optimizers_and_each_listed_clock_is_in_one_of_them():
+    assert len(TRANSFORMATIONS) > 100 and {"adam", "dog", "MultiSteps", "simplified_ademamix"} < TRANSFORMATIONS.keys()
+    assert _OF_OPTAX.keys() - {kind.__name__ for kinds, _ in KINDS.values() for kind in kinds} <= {
+        "ScaleByRStdDevWithCountState"  # only with rmsprop(centered=True, bias_correction=True)
+    }
 
 
-def stepper(name, tx, loss, restrict=lambda tree: tree):
-    @jax.jit
-    def step(params, state):
-        fast = params.fast if name == "lookahead" else params
-        value, grads = jax.value_and_grad(loss)(fast)
-        extra = {
-            "sophia": {"obj_fn": loss},
-            "sam opaque": {"grad_fn": lambda params, _: jax.grad(loss)(params)},
-            **{n: {"value": value} for n in ("polyak_sgd", "momo", "momo_adam", "reduce_on_plateau")},
-            **{n: {"value": value, "grad": grads, "value_fn": loss} for n in ("lbfgs", "backtracking")},
-        }.get(name, {})
-        if name == "dpsgd":
-            grads = jax.tree.map(lambda g: jnp.stack([g, 2 * g]), grads)
-        updates, state = tx.update(grads, state, params, **extra)
-        return optax.apply_updates(params, restrict(updates)), state
-
-    return step
-
-
-def test_the_sweep_has_every_optimizer_of_optax():
-    aliases = {n for n, f in vars(optax).items() if inspect.isfunction(f) and f.__module__ == "optax._src.alias"}
-    assert aliases - {"optimistic_adam"} <= TRANSFORMATIONS.keys()  # that one is deprecated
-
-
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize("name", covering(TRANSFORMATIONS))
 def test_training_equals_training_what_is_free(name):
     inner, tx = TRANSFORMATIONS[name], hp.optimizer(TRANSFORMATIONS[name])
-    pair = optax.LookaheadParams.init_synced if name == "lookahead" else lambda tree: tree
-    fast = (lambda tree: tree.fast) if name == "lookahead" else lambda tree: tree
+
+    def loss(p):
+        return jnp.sum(jnp.sin(p["frozen"] * p["masked"] / 10 + p["bias"]) ** 2)
 
     def free_loss(p):
         return loss({**p, "frozen": START["frozen"], "masked": jnp.where(MASK, p["masked"], START["masked"])})
@@ -107,27 +38,62 @@ def test_training_equals_training_what_is_free(name):
     def restrict(updates):
         return jax.tree.map(lambda u: jnp.where(MASK, u, 0) if u.ndim == 2 else u, updates)
 
-    params = pair(hp.wrap(hp.freeze(START, "frozen"), "masked", mask=MASK))
-    free = pair({**START, "frozen": (), "masked": START["masked"] * MASK})
-    state, free_state = tx.init(params), inner.init(free)
-    step, free_step = stepper(name, tx, loss), stepper(name, inner, free_loss, restrict)
-    for _ in range(4):
-        params, state = step(params, state)
-        free, free_state = free_step(free, free_state)
-    got, expected = raws(fast(params)), fast(free)
+    @jax.jit
+    def train(start):
+        params = paired(name, hp.wrap(hp.freeze(start, "frozen"), "masked", mask=MASK))
+        free = paired(name, {**start, "frozen": (), "masked": start["masked"] * MASK})
+        ours = stepped(name, tx, loss, params, tx.init(params), 4)[0]
+        return raws(fast(ours)), fast(stepped(name, inner, free_loss, free, inner.init(free), 4, restrict)[0])
+
+    got, expected = jax.device_get(train(START))
     equal(got["frozen"], START["frozen"])
-    equal(got["masked"][~MASK], START["masked"][~MASK])
+    equal(got["masked"][~MASK], np.asarray(START["masked"])[~MASK])
     close(got["masked"][MASK], expected["masked"][MASK], 1e-4)
     close(got["bias"], expected["bias"], 1e-4)
-    assert np.any(got["masked"] != START["masked"])
+    assert np.isfinite(got["bias"]).all()
 
-    # Then the rules change places, and the same state goes on.
-    params = hp.wrap(hp.freeze(hp.unfreeze(params), "*bias"), "*masked", mask=~MASK, dynamic_mask=True)
-    state = tx.adapt(state, params)
-    for _ in range(4):
-        params, state = step(params, state)
-    after = raws(fast(params))
-    equal(after["bias"], got["bias"])
-    equal(after["masked"][MASK], got["masked"][MASK])
-    assert np.all(np.isfinite(after["frozen"]))
-    assert np.any(after["frozen"] != got["frozen"])
+
+# These keep one rate, schedule or stream of noise for all leaves. To them a late leaf has had no gradient so far.
+ONE_FOR_ALL = """
+    add_noise dadapt_adamw differentially_private_aggregate dog dowg dpsgd mechanize momo noisy_sgd prodigy
+    reduce_on_plateau scale_by_schedule
+""".split()  # noqa: SIM905
+# A line search finds one step for all leaves, and L-BFGS one curvature. They are tested on a quadratic.
+SEARCHES = ["lbfgs", "scale_by_backtracking_linesearch", "scale_by_lbfgs", "scale_by_zoom_linesearch"]
+
+
+@pytest.mark.parametrize(
+    "name", covering(name for name, (_, is_shared) in KINDS.items() if is_shared and name not in SEARCHES)
+)
+def test_a_leaf_that_is_released_late_trains_as_under_a_new_optimizer(name):
+    inner, tx = TRANSFORMATIONS[name], hp.optimizer(TRANSFORMATIONS[name])
+
+    def loss(p):
+        return 100 + sum(jnp.sum(jnp.sin(x * 1)) for x in p.values())
+
+    def reference(start):
+        if name not in ONE_FOR_ALL:
+            alone = paired(name, {"late": start["late"]})
+            return stepped(name, inner, loss, alone, inner.init(alone), 4)[0]
+
+        def early_loss(p):
+            return loss(p | {"late": start["late"]})
+
+        before = stepped(name, inner, early_loss, start, inner.init(start), 14, lambda u: u | {"late": 0 * u["late"]})
+        return stepped(name, inner, loss, *before, 4)[0]
+
+    @jax.jit
+    def train(start):
+        params = paired(name, hp.freeze(hp.wrap(start), "late"))
+        params, state = stepped(name, tx, loss, params, tx.init(params), 14)
+        # The rules change places, and the same state goes on.
+        params = hp.wrap(hp.unfreeze(params), "*early", mask=name in ONE_FOR_ALL or MASK, dynamic_mask=True)
+        after = stepped(name, tx, loss, params, tx.adapt(state, params), 4)[0]
+        return raws(fast(params)), raws(fast(after)), fast(reference(start))
+
+    before, after, expected = jax.device_get(train({"early": START["masked"] / 50, "late": START["frozen"]}))
+    equal(before["late"], START["frozen"])
+    close(after["late"] - before["late"], expected["late"] - before["late"], 1e-4)
+    assert np.isfinite(after["late"]).all()
+    if name not in ONE_FOR_ALL:
+        equal(after["early"][~MASK], before["early"][~MASK])

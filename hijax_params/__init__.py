@@ -1,6 +1,7 @@
 """Parameters that carry their own training rules, which any `jax.grad` obeys."""
 
 from . import _pickles, constraints, derived, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
+from ._adapters import lora, mix_adapters, without_adapters
 from ._files import from_state, load, load_adapter, load_weights, save, save_adapter, save_weights, to_state
 from ._implicit import custom_gradient, fixed_point
 from ._implicit.uncertainty import covariance
@@ -13,7 +14,7 @@ from ._trees.mapping import map
 from ._trees.sites import is_param
 from ._trees.tables import summary
 from ._trees.vectors import ravel
-from .derived import lora, merge, quantize, tie
+from .derived import merge, quantize, tie
 
 __version__ = "0.2.0"
 
@@ -40,6 +41,7 @@ __all__ = [
     "lora",
     "map",
     "merge",
+    "mix_adapters",
     "optimizer",
     "partition",
     "pruning",
@@ -54,5 +56,6 @@ __all__ = [
     "to_state",
     "unfreeze",
     "unwrap",
+    "without_adapters",
     "wrap",
 ]

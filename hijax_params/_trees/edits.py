@@ -5,6 +5,9 @@ Each returns a new tree, leaves integers, keys and non-arrays alone, and accepts
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Unpack
 
 import jax
@@ -12,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._jax.types import Shape, T
+from .._jax.types import Booleans, Shape, T
 from .._param import Derived, Options, Param, check_option_names, in_dtype, with_parts
 from .._rules.formula import Formula
+from .._rules.masks import StaticMask, as_booleans
 from .._rules.rules import as_flag
 from . import paths as _paths
 from . import selection
@@ -35,15 +39,15 @@ def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
     check_option_names(options)
 
     def wrapped(site: Site) -> Param:
-        return site.leaf.replace(**options) if isinstance(site.leaf, Param) else Param(site.leaf, **options)
+        own = options | {"mask": masks[site]} if site in masks else options
+        return site.leaf.replace(**own) if isinstance(site.leaf, Param) else Param(site.leaf, **own)  # type: ignore[arg-type]
 
     sites = Sites(tree)
     chosen = sites.select(where)
     if options.get("bounds") is not None or options.get("constraint") is not None:
         selection.refuse_whole(selection.whole_derived(sites, where, chosen), "a constraint or bounds")
-    for site in selection.whole_derived(sites, where, chosen) if options.get("mask") is not None else ():
-        with _paths.at(site.path):
-            _refuse_inside_layers([site], jnp.asarray(options["mask"]).shape, "a mask")
+    mask = options.get("mask")
+    masks = {} if mask is None else _by_layer(sites, where, chosen, lambda shape: as_booleans(mask, shape), "a mask")
     return sites.map(wrapped, chosen)
 
 
@@ -81,14 +85,12 @@ def _set_held(tree: T, where: Where, held: bool, index: object, dtype: DTypeLike
         if index is None or site.must_stay_frozen:
             param = param.replace(frozen=held)
         else:
-            param = _with_entries(param, _picked(index, param.shape), held)
+            param = _with_entries(param, picked[site] if site in picked else _picked(index, param.shape), held)
         return param if dtype is None or _casts_itself(site.owner) else _cast(param, dtype)
 
     sites = Sites(tree)
     chosen = sites.select(where)
-    for site in selection.whole_derived(sites, where, chosen) if index is not None else ():
-        with _paths.at(site.path):
-            _refuse_inside_layers([site], _picked(index, site.leaf.shape).shape, "index=")
+    picked = {} if index is None else _by_layer(sites, where, chosen, functools.partial(_picked, index), "index=")
     result = sites.map(changed, chosen)
     if dtype is None:
         return result
@@ -105,20 +107,40 @@ def _casts_itself(derived: Site | None) -> bool:
     return derived is not None and hasattr(derived.leaf.fn, "astype")
 
 
-def _refuse_inside_layers(derived: list[Site], pattern: Shape, what: str) -> None:
-    """An entry of a part is no entry of the value. Only along the axes of layers do the two agree."""
+def _by_layer(
+    sites: Sites[T], where: Where, chosen: list[Site], pattern_for: Callable[[Shape], Booleans], what: str
+) -> dict[Site, Booleans]:
+    """A pattern for each part of the derived weights that `where` means as wholes, from that for the weight.
 
-    def is_inside(weight: Derived) -> bool:
-        parts = [site.param.shape for site in Sites(weight).parameters]
-        # A built-in function works on the last two axes of its parts. Of any other, the sizes are all that is known.
-        own = 2 if isinstance(weight.fn, Formula) else 1
-        layers = getattr(weight.fn, "stacked", min(map(len, parts)) - own)
-        varying = [axis for axis, size in enumerate(pattern, weight.ndim - len(pattern)) if size != 1]
-        return any(axis >= layers or {shape[axis] for shape in parts} != {weight.shape[axis]} for axis in varying)
+    An entry of a part is no entry of the value. Only along the axes of layers do the two agree.
+    """
+    found: dict[Site, Booleans] = {}
+    for whole in selection.whole_derived(sites, where, chosen):
+        if hasattr(whole.leaf.fn, "frozen_because"):
+            continue
+        parts = [site for site in chosen if whole in site.owners and not site.must_stay_frozen]
+        with _paths.at(whole.path):
+            pattern, shape, layers = pattern_for(whole.leaf.shape), whole.leaf.shape, _layer_axes(whole.leaf, parts)
+            if isinstance(pattern, np.ndarray):
+                pattern = StaticMask.of(pattern, shape).pattern  # with size 1 where it does not vary
+            sizes = (1,) * (len(shape) - pattern.ndim) + pattern.shape
+            selection.refuse_whole([whole] * any(sizes[i] > 1 for i in range(len(shape)) if i not in layers), what)
+        for site in parts:
+            # A part has its layers where the weight has them, or at its end if it has too few axes for that.
+            ndim = site.param.ndim
+            places = {min(axis, ndim - len(layers) + i): sizes[axis] for i, axis in enumerate(layers)}
+            is_fixed = site.leaf is whole.leaf.parts.get(getattr(whole.leaf.fn, "fixed_part", ""))
+            found[site] = np.False_ if is_fixed else pattern.reshape([places.get(i, 1) for i in range(ndim)])
+    return found
 
-    selection.refuse_whole(
-        (site for site in derived if not hasattr(site.leaf.fn, "frozen_because") and is_inside(site.leaf)), what
-    )
+
+def _layer_axes(weight: Derived, parts: list[Site]) -> tuple[int, ...]:
+    if hasattr(weight.fn, "layers_of"):
+        return weight.fn.layers_of(**weight.parts)
+    # A built-in function works on the last two axes of its parts. Of any other, the sizes are all that is known.
+    shapes, own = [site.param.shape for site in parts], 2 if isinstance(weight.fn, Formula) else 1
+    leading = range(min(getattr(weight.fn, "stacked", min(map(len, shapes), default=0) - own), weight.ndim))
+    return tuple(itertools.takewhile(lambda axis: all(x[axis] == weight.shape[axis] for x in shapes), leading))
 
 
 def _picked(index: object, shape: Shape) -> np.ndarray:

@@ -40,11 +40,15 @@ class Reader:
             )
         return self._by_path[path]
 
+    def part(self, site: Site, name: str) -> Site:
+        """The site of a part of the Derived at `site`."""
+        return self._parts[site, id(site.leaf.parts[name])]
+
     def sources(self, site: Site) -> list[Site]:
         """The parameters that the value at `site` is computed from."""
         if not isinstance(site.leaf, Derived):
             return [site]
-        inner = [self.target(site)] if site.is_tie else [self._parts[site, id(x)] for x in site.leaf.parts.values()]
+        inner = [self.target(site)] if site.is_tie else [self.part(site, name) for name in site.leaf.parts]
         return [source for each in inner for source in self.sources(each)]
 
     def value(self, site: Site) -> jax.Array:

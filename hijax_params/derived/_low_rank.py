@@ -62,6 +62,15 @@ class WeightAxes(NamedTuple):
             return (*layers, outputs)
         return tuple((*layers, 1, outputs)[axis] for axis in np.argsort(self.order_in(len(layers) + 2)))
 
+    def as_rows(self, length: jax.Array, shape: Shape) -> jax.Array:
+        """DoRA's part as layers by 1 by outputs."""
+        layers, _, outputs = self.sizes(shape)
+        return self.layers_first(length).reshape(*layers, 1, outputs)
+
+    def as_length(self, rows: jax.Array, shape: Shape) -> jax.Array:
+        """The inverse of `as_rows`."""
+        return self.layers_back(rows).reshape(self.length_shape(shape))
+
     def spread(self, matrices: jax.Array, shape: Shape) -> jax.Array:
         """From layers by inputs by outputs to the axes of a weight of this shape."""
         order = (*self.layers, *self.inputs, *self.outputs)
@@ -95,6 +104,8 @@ class Lora(Formula, name="lora"):
     inputs_from: str = dataclasses.field(default="", compare=False, repr=False)
     default_layers: bool = dataclasses.field(default=False, compare=False, repr=False)
 
+    fixed_part = "mask"  # no mask or index for the whole weight releases it
+
     @classmethod
     def along(cls, axes: WeightAxes, alpha: float, inputs_from: str = "given", default_layers: bool = False) -> Lora:
         own = sorted((*axes.inputs, *axes.outputs))
@@ -121,6 +132,9 @@ class Lora(Formula, name="lora"):
                 "all its parts along the same axis of layers, which hp.lora finds with used_by= or takes as stacked=."
             )
         return axes
+
+    def layers_of(self, a: Param, base: Param | Derived, **others: Param) -> tuple[int, ...]:
+        return self.axes(base.shape, a.shape).layers
 
     def rank(self, shape: Shape, a_shape: Shape) -> int:
         return a_shape[self.axes(shape, a_shape).order_in(len(a_shape))[-1]]
@@ -158,9 +172,7 @@ class Lora(Formula, name="lora"):
         """The `length` with which DoRA has the value that plain LoRA has."""
         axes = self.axes(base.shape, a.shape)
         norm = jnp.linalg.vector_norm(self._direction(a, b, base, mask), axis=axes.inputs, keepdims=True)
-        layers, _, outputs = axes.sizes(base.shape)
-        rows = axes.layers_first(norm).reshape(*layers, 1, outputs)
-        return axes.layers_back(rows).reshape(axes.length_shape(base.shape)).astype(a.dtype)
+        return axes.as_length(axes.as_rows(norm, base.shape), base.shape).astype(a.dtype)
 
     def _sum(self, base: jax.Array, change: jax.Array, a: jax.Array | Param) -> jax.Array:
         with jax.numpy_dtype_promotion("standard"):

@@ -92,7 +92,7 @@ class Merger:
         reader = _WideReader(self._sites, _wider(dtype, jnp.dtype(jnp.float32)))
         exact = reader.value(site)
         if is_adapted and dtype.itemsize < 4 and not isinstance(exact, Tracer | jax.ShapeDtypeStruct):
-            error = _error_in_change(exact, reader.base(site), dtype)
+            error = _error_in_change(exact, reader.value(reader.part(site, "base")), dtype)
             self._errors[site.path] = 0.0 if isinstance(error, Tracer) else float(error), dtype
         return _cast(exact, dtype)
 
@@ -119,9 +119,6 @@ class _WideReader(Reader):
     def value(self, site: Site) -> jax.Array:
         value = super().value(site)
         return _cast(value, _wider(value.dtype, self._dtype))
-
-    def base(self, adapted: Site) -> jax.Array:
-        return self.value(self._parts[adapted, id(adapted.leaf.parts["base"])])
 
     def _read(self, site: Site) -> jax.Array:
         weight = site.leaf

@@ -1,4 +1,4 @@
-"""Adapters and quantized weights, against the merged weight in NumPy."""
+"""Adapters, against the merged weight in NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,7 @@ def test_parts_are_sharded_as_the_weight_is(axis_type):
         w = hp.lora(hp.quantize(base, None), None, rank=2, key=KEY)
         specs = [site.sharding.spec for site in jax.tree.leaves(w)]
         assert specs == [P("x", None), P(None, "y"), P("x", "y"), P("x", "y")]
-        close(jax.jit(jnp.asarray)(w), base, 0.07)
+        assert abs(jax.jit(jnp.asarray)(w) - base).max() < 0.03
 
 
 def test_equal_adapters_do_not_recompile_and_can_be_exported():
@@ -127,68 +127,6 @@ def test_what_cannot_be_adapted_is_refused_with_its_path(where, options, message
     tree = hp.lora({"l": {"w": normal(3, 3), "b": normal(3)}, "done": normal(3, 3)}, "done", rank=1, key=KEY)
     with pytest.raises(ValueError, match=message):
         hp.lora(tree, where, key=KEY, **{"rank": 1} | options)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "error"), [(jnp.float8_e4m3fn, 0.03), (jnp.float8_e3m4, 0.015), (jnp.float4_e2m1fn, 0.12)]
-)
-@pytest.mark.parametrize("shape", [(64, 64), (50, 33), (200, 3), (3, 20, 16), (1000,)])
-def test_a_quantized_weight_is_small_and_close(dtype, error, shape):
-    base = normal(*shape)
-    w = hp.quantize(base, None, dtype=dtype)
-    assert (w.shape, w.dtype, w.frozen) == (shape, jnp.float32, True)
-    assert np.linalg.norm(w.value - base) < error * np.linalg.norm(base)
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(w)) == hp.summary(w).nbytes <= 0.3 * base.nbytes
-    equal(w[jnp.array([2, 0])], w.value[jnp.array([2, 0])])
-
-
-@pytest.mark.parametrize(("dtype", "outlier"), [(jnp.float32, 3e38), (jnp.float16, 65504), (jnp.bfloat16, 1e30)])
-def test_zeros_stay_zero_and_an_outlier_harms_only_its_block(dtype, outlier, run):
-    base = jnp.asarray(normal(3, 40), dtype).at[0].set(0).at[1, 35].set(outlier)
-    value = run(lambda x: hp.quantize(x, None).value)(base)
-    assert value.dtype == dtype
-    equal(value[0], 0)
-    np.testing.assert_allclose(value[1:, :32].astype(float), base[1:, :32].astype(float), rtol=0.07, atol=1e-4)
-    np.testing.assert_allclose(float(value[1, 35]), outlier, rtol=0.02)
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_what_is_not_finite_is_refused_with_its_path(bad):
-    with pytest.raises(ValueError, match=r"at 'l/w': entry \[1, 2\] is NaN or infinite"):
-        hp.quantize({"l": {"w": jnp.ones((3, 4)).at[1, 2].set(bad)}}, "l")
-
-
-def test_both_orders_give_one_tree_that_stock_grad_and_the_optimizer_take():
-    params = {"w": normal(4, 32)}
-    first = hp.lora(hp.quantize(params, "w"), "w", rank=2, key=KEY)
-    second = hp.quantize(hp.lora(params, "w", rank=2, key=KEY), "*")
-    assert jax.tree.all(jax.tree.map(np.array_equal, first, second))
-    tx = hp.optimizer(optax.adamw(0.1))
-    new = jax.jit(lambda p: step(tx, p, tx.init(p), jax.grad(lambda p: p["w"].sum())(p))[0])(first)
-    equal(new["w"].parts["base"].value, first["w"].parts["base"].value)
-    close(abs(new["w"].parts["b"].value), 0.1, 1e-3)
-
-
-def test_releasing_a_quantized_weight_names_merge():
-    params = hp.lora(hp.quantize({"w": normal(4, 32)}, "w"), "w", rank=2, key=KEY)
-    base = params["w"].parts["base"]
-    with pytest.raises(ValueError, match="at 'w/base': .*hp.merge"):
-        hp.unfreeze(params)
-    with pytest.raises(ValueError, match="hp.merge"):
-        base.frozen = False
-    with pytest.raises(ValueError, match="quantized already"):
-        hp.quantize(params, "w")
-    equal(hp.unfreeze(hp.merge(params, "w/base"))["w"].parts["base"].value, base.value)
-    base.parts["codes"].frozen = False
-    with pytest.raises(ValueError, match="hp.merge"):
-        _ = params["w"].value
-
-
-def test_an_abstract_tree_gets_abstract_codes_and_real_factors():
-    tree = {"w": jax.ShapeDtypeStruct((4, 64), jnp.bfloat16)}
-    w = hp.lora(hp.quantize(tree, "w"), "w", rank=2, key=KEY)["w"]
-    assert w.parts["base"].parts["scales"].raw == jax.ShapeDtypeStruct((4, 2), jnp.bfloat16)
-    assert w.parts["a"].value.any() and (w.shape, w.dtype) == ((4, 64), jnp.bfloat16)
 
 
 def test_a_rule_for_the_value_is_not_given_to_the_factors():
@@ -220,26 +158,6 @@ def test_a_row_out_of_range_is_read_and_differentiated_as_in_the_merged_table(ru
     merged = jax.value_and_grad(lambda tree: jnp.sin(tree["w"].value[ids]).sum())(tree)
     for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(merged), strict=True):
         close(x, y, 1e-4)
-
-
-def test_a_map_that_takes_codes_from_their_scales_raises():
-    transposed = jax.tree.map(jnp.transpose, hp.quantize({"w": normal(64, 64)}, "w"))
-    with pytest.raises(ValueError, match=r"need scales of shape \(64, 2\).*before hp.quantize"):
-        hp.unwrap(transposed)
-
-
-@pytest.mark.parametrize(
-    "cast",
-    [lambda x: hp.freeze(x, dtype=jnp.bfloat16), lambda x: jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), x)],
-    ids=["freeze", "map"],
-)
-def test_a_cast_of_the_tree_reaches_the_value_of_a_quantized_weight(cast):
-    tree = hp.quantize({"w": normal(4, 32), "v": normal(4, 32)}, "*")
-    half = cast(hp.lora(tree, "w", rank=1, key=KEY))
-    for values in (hp.unwrap(half), hp.specialize(lambda values: values)(half)):
-        for name in "wv":
-            assert values[name].dtype == half[name].dtype == jnp.bfloat16
-            equal(values[name], tree[name].value.astype(jnp.bfloat16))
 
 
 def test_each_half_of_a_partition_has_a_summary():

@@ -23,6 +23,7 @@ LAYERS = [
     {"_trees"},
     {"_implicit", "_optimizer", "derived", "pruning"},
     {"_files", "_specialize"},
+    {"_adapters"},
     {"__init__", "_pickles", "haiku", "linen", "nnx", "testing"},
 ]
 LAYER_OF = {name: i for i, names in enumerate(LAYERS) for name in names}

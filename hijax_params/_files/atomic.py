@@ -12,7 +12,7 @@ import contextlib
 import hashlib
 import os
 import secrets
-import shutil
+import stat
 import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -41,18 +41,27 @@ def staged(files: dict[Path, Write]) -> Iterator[list[Path]]:
     temporaries = [hidden_name(path) for path in files]
     try:
         for temporary, (path, content) in zip(temporaries, files.items(), strict=True):
-            if path.exists() and not path.is_file():
-                raise ValueError(f"{str(path)!r} exists and is not a regular file. Pass the name of a file.")
+            mode = _mode_to_keep(path)
             with open(temporary, "xb") as file:
-                if not path.is_symlink():
-                    with contextlib.suppress(OSError):  # there is no earlier file, or a bucket mount has no modes
-                        shutil.copymode(path, temporary)
+                if mode is not None:
+                    with contextlib.suppress(OSError):  # a bucket mount has no modes
+                        os.chmod(temporary, mode)
                 content(file)
                 file.flush()
                 os.fsync(file.fileno())
         yield temporaries
     finally:
         remove(*temporaries)
+
+
+def _mode_to_keep(path: Path) -> int | None:
+    try:
+        mode = path.lstat().st_mode
+    except FileNotFoundError:
+        return None
+    if not (stat.S_ISREG(mode) or (stat.S_ISLNK(mode) and not path.is_dir())):
+        raise ValueError(f"{str(path)!r} exists and is not a regular file. Pass the name of a file.")
+    return stat.S_IMODE(mode) if stat.S_ISREG(mode) else None
 
 
 def hidden_name(path: Path) -> Path:

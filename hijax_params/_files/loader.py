@@ -194,7 +194,7 @@ class Loader(Generic[T]):
                 raise ValueError(
                     f"{site.path!r} has a trained adapter, and the source's weight has an adapter's change merged in, "
                     "which would then count twice. Load it into hp.without_adapters(tree). If it is meant as a new "
-                    f"base, rename it to '{adapted.path}/base'."
+                    "base, load the adapter after it."
                 )
 
     def _require_equal(self, a: Site, b: Site) -> None:

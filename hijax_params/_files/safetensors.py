@@ -10,7 +10,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
@@ -43,20 +43,17 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Sizes = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_RANK)]
 
 
-class Entry(msgspec.Struct):
-    """What a header or a manifest says of a tensor."""
-
+class _Entry(msgspec.Struct):
     dtype: str
     shape: Sizes
-
-    def __post_init__(self) -> None:
-        # The size of an empty array says nothing of its other axes, which NumPy and XLA multiply all the same.
-        if math.prod(filter(None, self.shape)) >= 2**56:
-            raise ValueError("the shape is too large")
-
-
-class _HeaderEntry(Entry):
     data_offsets: tuple[Count, Count]
+
+
+def check_shape(name: str, shape: Sequence[int]) -> Shape:
+    # The size of an empty array says nothing of its other axes, which NumPy and XLA multiply all the same.
+    if math.prod(filter(None, shape)) >= 2**56:
+        raise damaged(f"the shape of {name!r} is too large")
+    return tuple(shape)
 
 
 def stored_as(dtype: str, shape: Shape) -> tuple[str, Shape]:
@@ -139,9 +136,10 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
 
     tensors, spans = {}, []
     for name, fields in header.items():
-        entry = jsonio.checked(fields, _HeaderEntry, f"its entry {name!r:.200}")
+        entry = jsonio.checked(fields, _Entry, f"its entry {name!r:.200}")
         # A tensor that JAX has no dtype for is no obstacle until it is wanted. It keeps its code, in quotes.
-        dtype, shape, (start, end) = _DTYPE_OF.get(entry.dtype, repr(entry.dtype[:40])), entry.shape, entry.data_offsets
+        dtype = _DTYPE_OF.get(entry.dtype, repr(entry.dtype[:40]))
+        shape, (start, end) = check_shape(name, entry.shape), entry.data_offsets
         tensors[name] = Tensor(dtype, shape, functools.partial(_fetch, file, 8 + length + start, dtype, shape))
         needed = math.prod(shape) / 2 if dtype == _F4 else tensors[name].nbytes if dtype in DTYPES else abs(end - start)
         if end - start != needed:

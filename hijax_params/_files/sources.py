@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -106,12 +107,13 @@ def _open(file: Path, given: str, stack: contextlib.ExitStack) -> Source:
 
 def _located(path: Path) -> Path:
     """The file or index to read. As in transformers, a single file goes before an index."""
-    file = path / MODEL if path.is_dir() else path
+    is_folder = path.is_dir()
+    file = path / MODEL if is_folder else path
     for candidate in (file, index_for(file)):
-        if candidate.exists():
+        if candidate.exists() and not candidate.is_dir():
             return candidate
-    if not path.is_dir():
-        return path
+    if not is_folder:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     names = sorted(entry.name for entry in path.iterdir() if not entry.name.startswith("."))
     whole = [name for name in names if name.removesuffix(INDEX).endswith(SUFFIX) and not SHARD.fullmatch(name)]
     whole = [name for name in whole if not (name.endswith(INDEX) and name.removesuffix(INDEX) in whole)]

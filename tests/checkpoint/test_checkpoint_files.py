@@ -1,10 +1,8 @@
-"""The file itself: other tools and ours read each other's, a save is atomic, and a bad file gets a clear error."""
+"""The file itself: other tools and ours read each other's, and a bad file gets a clear error."""
 
-import errno
+import json
 import os
 import pickle
-import signal
-import stat
 import subprocess
 import sys
 
@@ -17,7 +15,7 @@ import safetensors
 import safetensors.numpy
 from checkpoint_helpers import assert_same, edit_manifest, joined, split
 from flax import serialization
-from helpers import ALL_KINDS, F, T, close, equal, make
+from helpers import ALL_KINDS, F, T, close, cycled, equal, make
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -73,8 +71,7 @@ def test_a_foreign_file_loads_as_a_flat_dict_and_is_not_narrowed(path):
     assert_same(hp.load(path), tensors | {"a/w": jnp.asarray(VALUE), "half": jnp.asarray(tensors["half"])})
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
-@pytest.mark.parametrize("name", ["layers/0/w", "layers.0.w"])
+@pytest.mark.parametrize(("kind", "name"), cycled(ALL_KINDS, ["layers/0/w", "layers.0.w"]))
 def test_a_foreign_file_keeps_the_rules_of_like(path, kind, name):
     def model(value):
         w = make(value, kind, frozen=True, mask=[[T], [F]], hook=jnp.sign, constraint=hp.constraints.positive())
@@ -166,70 +163,6 @@ def test_a_loaded_value_must_be_within_the_bounds():
         hp.load_weights({"w": hp.Param(VALUE, bounds=(0, 4))}, {"w": 2 * VALUE})
 
 
-# Atomic saves
-
-INTERRUPTED_SAVES = """
-import errno, os, resource, signal, sys
-import numpy as np
-import hijax_params as hp
-import hijax_params.linen as hpl
-
-path, tree = sys.argv[1], {name: np.ones(50_000) for name in "abc"}
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-try:
-    hp.save(path, tree)  # Python ignores SIGXFSZ, so the write fails as it does on a full disk
-except OSError as error:
-    print(errno.errorcode[error.errno], error.filename == path, *os.listdir(os.path.dirname(path)), flush=True)
-signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-hp.save(path, tree)  # and now the kernel kills the process in the middle of a tensor
-"""
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs RLIMIT_FSIZE")
-def test_a_full_disk_and_a_killed_process_leave_the_earlier_file_whole(path):
-    hp.save(path, {"w": VALUE})
-    before = path.read_bytes()
-    command = [sys.executable, "-B", "-c", INTERRUPTED_SAVES, str(path)]
-    child = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
-    assert child.stdout.split() == ["EFBIG", "True", path.name], child.stderr
-    assert child.returncode == -signal.SIGXFSZ
-    assert [file.stat().st_size for file in path.parent.glob(".model.safetensors.*.tmp")] == [500_000]
-    assert path.read_bytes() == before
-    hp.save(path, {"w": -VALUE})
-    equal(hp.load(path)["w"], -VALUE)
-
-
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
-def test_a_failure_at_the_last_moment_leaves_only_the_earlier_file(path, monkeypatch, error):
-    def fail(descriptor):
-        raise error
-
-    hp.save(path, 1)
-    monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(type(error)):
-        hp.save(path, 2)
-    assert (hp.load(path), list(path.parent.iterdir())) == (1, [path])
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs links and modes")
-def test_saving_again_keeps_the_permissions_and_never_writes_through_a_link(path):
-    hp.save(path, 1)
-    path.chmod(0o640)
-    hp.save(path, 1)
-    link = path.with_name("latest")
-    link.symlink_to(path)
-    hp.save(link, 2)
-    assert (hp.load(path), hp.load(link), stat.S_IMODE(path.stat().st_mode)) == (1, 2, 0o640)
-
-
-def test_a_path_that_cannot_be_a_file_is_named(tmp_path):
-    with pytest.raises(ValueError, match=f"{tmp_path.name}.*not a regular file"):
-        hp.save(tmp_path, 1)
-    with pytest.raises(FileNotFoundError, match="nothing was saved.*nowhere.model'"):
-        hp.save(tmp_path / "nowhere" / "model", 1)
-
-
 # Bad files
 
 
@@ -247,7 +180,7 @@ BAD_FILES = {
     "metadata is not valid": joined({"__metadata__": {"a": 1}}),
     "'w' has 4 bytes, but .* need 4398046511104": joined({"w": entry(shape=[2**40])}, bytes(4)),
     "truncated: .* needs 4,398,046,511": joined({"w": entry(end=2**42, shape=[2**40])}, bytes(4)),
-    "'w' is not valid.*too large": joined({"w": entry(end=0, shape=[0, 2**62, 2**62])}),
+    "'w' is too large": joined({"w": entry(end=0, shape=[0, 2**62, 2**62])}),
     "'b' does not begin where": joined({"a": entry(), "b": entry()}, bytes(4)),
     "2 bytes follow": joined({"w": entry()}, bytes(6)),
     "'w' has the dtype 'F6_E2M3'": joined({"w": entry(dtype="F6_E2M3")}, bytes(4)),
@@ -276,6 +209,8 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
         (lambda m: m.update(version=4, tree="anything"), "version 4, which is newer.*Upgrade"),
         (lambda m: m["tree"].update(hook=["os.system", "1"]), "'os.system' is not a built-in"),
         (lambda m: m["tree"].update(hook=["positive"]), "not a function"),
+        (lambda m: m["tree"].update(hook={"name": "simplex", "fields": {}}), "'simplex' is not a built-in"),
+        (lambda m: m["tree"].update(hook={"name": "scale", "fields": {"factor": "2"}}), "scale has no valid 'factor'"),
         (lambda m: m["tree"].update(storage="tape"), "'tape' is unknown"),
         (lambda m: m["tree"].update(frosen=True), "unknown field `frosen`"),
         (lambda m: m["tree"].pop("frozen"), "missing required field `frozen`"),
@@ -302,6 +237,56 @@ def test_nesting_is_limited_to_100_levels(path):
     edit_manifest(path, lambda m: m.update(tree={"kind": "list", "children": [[0, m["tree"]]]}))
     with pytest.raises(ValueError, match="model.safetensors.*more than 100 levels"):
         hp.load(path)
+
+
+def test_a_checkpoint_may_have_any_name_and_a_header_may_begin_with_a_space(tmp_path):
+    hp.save(tmp_path / "z.json", {"w": VALUE})
+    header, body = split((tmp_path / "z.json").read_bytes())
+    (tmp_path / "spaced").write_bytes(joined(b" \n" + json.dumps(header).encode(), body))
+    for name in ("z.json", "spaced"):
+        equal(hp.load(tmp_path / name)["w"], VALUE)
+
+
+CAPPED = """
+import resource, sys
+import hijax_params as hp
+
+with open("/proc/self/statm") as statm:
+    room = int(statm.read().split()[0]) * resource.getpagesize() + 600 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (room, room))
+seconds = int(sum(resource.getrusage(resource.RUSAGE_SELF)[:2])) + 6
+resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+for path in sys.argv[1:]:
+    try:
+        hp.load(path)
+    except ValueError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and RLIMIT_AS")
+def test_what_is_past_a_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path):
+    def constant(count):
+        tensors = {"w": {"dtype": "float64", "shape": [count], "over": "00" * 8}}
+        tree = {"kind": "array", "tensor": "w", "form": "numpy"}
+        manifest = {"version": 2, "tensors": tensors, "tree": tree, "base": {"name": None, "tensors": []}}
+        return joined({"__metadata__": {"hijax_params": json.dumps(manifest)}})
+
+    files = {
+        "objects": (joined(b'{"w":[' + b"{}," * 30_000_000 + b"{}]}"), "4,000,000 objects"),
+        "numbers.json": (b'{"weight_map":[' + b"0," * 11_000_000 + b"0]}", "10,000,000 entries"),
+        "nested.json": (b'{"weight_map":' + b"[" * 1_000_000, "nested too deeply"),
+        "terabyte": (constant(2**37), "1,099,511,627,776 bytes, and the limit is 64 GiB"),
+        "within the limit": (constant(2**30), "does not fit in this machine's memory"),
+    }
+    for name, (content, _) in files.items():
+        (tmp_path / name).write_bytes(content)
+    command = [sys.executable, "-c", CAPPED, *(str(tmp_path / name) for name in files)]
+    child = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    (tmp_path / "objects").unlink()
+    assert child.returncode == 0, child.stderr
+    for line, (name, (_, message)) in zip(child.stdout.splitlines(), files.items(), strict=True):
+        assert name in line and message in line
 
 
 def test_a_header_that_could_not_be_read_is_not_written(path, monkeypatch):

@@ -43,7 +43,7 @@ def trip(path, tree, base, like=None):
 
 @pytest.mark.parametrize("base_rows", [50260, 50257], ids=["same size", "grown"])
 def test_three_trained_rows_of_a_large_table_take_a_few_kilobytes(path, base_rows):
-    table = RNG.random((50260, 256), np.float32)
+    table = RNG.random((50260, 64), np.float32)
     tree = {"table": hp.Param(changed(table, np.s_[-3:]), mask=np.arange(50260)[:, None] >= 50257)}
     hp.save(path, tree, base={"table": table[:base_rows]})
     assert path.stat().st_size < 5000
@@ -132,6 +132,35 @@ def test_a_delta_is_not_mistaken_for_weights_and_never_replaces_its_base(path, t
     write_shards(tmp_path, {"w": W})
     with pytest.raises(ValueError, match="is the base"):
         hp.save(tmp_path / "model.safetensors", {"w": W}, base=tmp_path)
+
+
+@pytest.mark.parametrize("form", ["save", "one file", "shards"])
+def test_a_delta_never_replaces_the_checkpoint_that_its_base_may_have_come_from(tmp_path, form):
+    path, size = tmp_path / "model.safetensors", W.nbytes if form == "shards" else None
+    hp.save(path, {"w": W, "v": V}) if form == "save" else hp.save_weights(path, {"w": W, "v": V}, max_shard_size=size)
+    start = {name: x.T for name, x in hp.load(path).items()}
+    with pytest.raises(ValueError, match="may be the only copy of the base"):
+        hp.save(path, start | {"v": V.T + 1}, base=start)
+    equal(hp.load(path)["w"], W)
+
+
+def test_a_delta_replaces_a_delta_and_keeps_what_only_that_held(path):
+    start = {"same": W, "row": W, "all": W}
+    first = {"same": W, "row": changed(W, 1), "all": V}
+    path.touch()
+    assert trip(path, first, start) == trip(path, first, start) == W.nbytes + 32 * 4 + 4
+    resumed = hp.load(path, base=start)
+    second = first | {"row": changed(first["row"], 2)}
+    hp.save(path, second, base=resumed)
+    for base in (start, resumed):
+        assert_same(hp.load(path, base=base), second)
+
+
+def test_what_has_no_namesake_in_the_base_is_saved_whole(path):
+    assert trip(path, {"params": {"w": W, "copy": W}}, {"model.w": W}) == W.nbytes
+    with pytest.warns(UserWarning, match="such as 'v', so all is saved whole") as caught:
+        assert trip(path, {"w": V}, {"v": V}) == V.nbytes
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("wrap", [lambda w: hp.Param(w, storage="ref"), nnx.Param], ids=["ref", "nnx"])

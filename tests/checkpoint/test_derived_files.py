@@ -211,6 +211,70 @@ def test_a_source_with_the_same_parts_loads_by_parts(path):
         hp.load_weights(target, {"w.a": np.ones((4, 2), "f4")})
 
 
+def test_merged_weights_do_not_count_an_adapters_change_twice(path, tmp_path):
+    tree = trained(adapted({"w": W}))
+    hp.save_weights(path, tree)
+    hp.save_weights(earlier := tmp_path / "earlier", hp.map(lambda x: x / 8, tree))
+    abstract_base = {"w": hp.Derived(tree["w"].fn, **tree["w"].parts | {"base": jax.ShapeDtypeStruct(W.shape, "f4")})}
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), hp.load(path))
+    for target, source in [(tree, path), (tree, earlier), (abstract_base, path), (tree, hp.merge(tree)), (tree, half)]:
+        with pytest.raises(ValueError, match="'w' has a trained adapter.*count twice"):
+            hp.load_weights(target, source, cast=True)
+    close(hp.load_weights(adapted({"w": V}), path)["w"].value, tree["w"].value)
+    equal(hp.load_weights(tree, {"w": V})["w"].parts["base"].value, V)
+    # The next adapter may start from the merged weights, and get them again.
+    again = trained(adapted(hp.load(path)))
+    assert_same(hp.load_weights(again, path), again)
+
+
+@pytest.mark.parametrize("fn", [None, jnp.transpose])
+@pytest.mark.parametrize("change", [lambda tree: trained(adapted(tree)), lambda tree: hp.quantize(tree, "w", block=8)])
+def test_a_tree_with_a_tie_to_a_derived_weight_loads_from_its_like(change, fn):
+    source, target = (hp.tie(change({"w": w, "head": w.T if fn else w}), "head", to="w", fn=fn) for w in (W, V))
+    assert_same(hp.load_weights(target, source), source)
+
+
+def test_a_small_change_of_a_half_precision_base_is_merged_in_the_dtype_that_is_asked_for(path):
+    base = jnp.asarray(STACK, jnp.bfloat16)
+    tree = hp.map(lambda x: x + 2**-9, adapted({"w": base}, stacked=1))
+    change = 1.5 * np.asarray(tree["w"].parts["a"].value) @ np.asarray(tree["w"].parts["b"].value)
+    for layout in ({}, {"stacked": "w"}):
+        hp.save_weights(path, tree, dtype="float32", **layout)
+        saved = np.stack([*safetensors.numpy.load_file(path).values()]).reshape(STACK.shape)
+        assert np.linalg.norm(saved - np.asarray(base, "f4") - change) < 0.01 * np.linalg.norm(change)
+        with pytest.warns(UserWarning, match="rounding to bfloat16 alters the adapter's change by") as caught:
+            hp.save_weights(path, tree, **layout)
+        assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="'w'.*does not fit in float16"):
+        hp.save_weights(path, adapted({"w": 1e6 * W}), dtype="float16")
+
+
+@pytest.mark.parametrize(("axis", "is_quantized"), [(1, True), (2, False)])
+def test_the_layers_of_an_adapted_weight_may_be_on_any_axis(path, axis, is_quantized):
+    def build(stack):
+        tree = {"layers": {"w": jnp.moveaxis(stack, 0, axis)}}
+        return adapted(hp.quantize(tree, "*", block=8) if is_quantized else tree, "*", stacked=(axis,))
+
+    layout = {"stacked": {"layers": axis}, "transpose": "layers/w"}
+    source = {"layers.0.w": W.T, "layers.1.w": V.T}
+    assert_same(loaded := hp.load_weights(jax.eval_shape(build, STACK), source, key=KEY, **layout), build(STACK))
+    hp.save_weights(path, tree := trained(loaded), **layout)
+    a, base = (np.asarray(tree["layers"]["w"].parts[name].value).take(1, axis) for name in ("a", "base"))
+    close(safetensors.numpy.load_file(path)["layers.1.w"], (base + 1.5 * a @ np.full((2, 16), 0.5)).T)
+    with pytest.raises(ValueError, match=f"'layers/w'.*has them on axis {axis}.*stacked={{'layers': {axis}}}"):
+        hp.save_weights(path, tree, stacked="layers")
+
+
+def test_dora_starts_from_the_base_that_is_loaded_and_keeps_a_trained_length():
+    def build(w):
+        return adapted({"w": w}, dora=True)
+
+    for tree in (build(V), jax.eval_shape(build, V), build(hp.Param(V, storage="ref"))):
+        close(hp.load_weights(tree, {"w": W})["w"].value, W)
+    tree = trained(build(V))
+    equal(hp.load_weights(tree, {"w": 9 * W})["w"].parts["length"].value, tree["w"].parts["length"].value)
+
+
 def test_your_own_function_needs_an_inverse_to_take_a_plain_weight():
     class Doubled:
         def __call__(self, half):

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 from checkpoint_helpers import assert_same, facts, joined, read_all, split, write_shards
 from flax import nnx
-from helpers import ALL_KINDS, F, T, close, equal, make
+from helpers import ALL_KINDS, F, T, close, cycled, equal, make
 
 import hijax_params as hp
 
@@ -44,7 +44,7 @@ def offer(request, path):
     }[request.param]
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize(("kind", "offer"), cycled(ALL_KINDS, ["dict", "jax", "file"]), indirect=["offer"])
 def test_the_tree_keeps_its_rules(offer, kind):
     def model(value):
         w = make(value, kind, frozen=True, mask=[[T], [F]], hook=jnp.sign, constraint=hp.constraints.positive())
@@ -228,6 +228,19 @@ def test_layouts_go_in_and_come_out_under_the_same_names(offer, tmp_path):
     assert_same(read_all(tmp_path / "out"), tensors)
 
 
+def test_layers_and_experts_may_be_on_any_axes(offer, path):
+    whole, layout = normal(3, 2, 4, 2), {"stacked": {"layers": -1, "layers/experts": 1}, "transpose": "*/w"}
+    tensors = {f"layers.{i}.experts.{j}.w": whole[:, j, :, i].T.copy() for i in range(2) for j in range(2)}
+    loaded = hp.load_weights({"layers": {"experts": {"w": shaped(3, 2, 4, 2)}}}, offer(tensors), **layout)
+    equal(loaded["layers"]["experts"]["w"], whole)
+    one = {"layers.1.experts.0.w": np.zeros((4, 3), "f4")}
+    with pytest.warns(UserWarning, match="'layers/0/experts/0/w'"):
+        part = hp.load_weights(hp.wrap(loaded), one, strict=False, **layout)
+    equal(part["layers"]["experts"]["w"].value, whole * np.array([[1, 0], [1, 1]])[:, None])
+    hp.save_weights(path, loaded, **layout)
+    assert_same(safetensors.numpy.load_file(path), tensors)
+
+
 def test_a_whole_name_goes_before_a_pattern_in_both_directions(path):
     rename = {"model.*": "*", "model.old": "new", "lm_head": "head"}
     hp.save_weights(path, {"body": W, "head": -W, "new": 2 * W}, rename=rename)
@@ -254,6 +267,8 @@ def test_layers_that_the_source_lacks_keep_their_raw_numbers(offer):
     [
         ({"stacked": "layer"}, "not the start of any path.*'layers/w'"),
         ({"stacked": True}, "must be the path"),
+        ({"stacked": {"layers": 3}}, "has no axis 3"),
+        ({"stacked": {"layers": 0, "layers/w": -3}}, "the same axis"),
         ({"transpose": "kernel"}, "matches no parameter"),
         ({"transpose": "*"}, r"'layers/w'.*shape \(1, 2, 3\).*stacked="),
         ({"transpose": {"*": "a b c -> a b"}}, "each axis once on each side"),

@@ -226,7 +226,7 @@ def test_a_map_over_the_leaves_is_right_or_raises(dtype):
 
 
 def test_a_delta_of_the_first_release_finds_its_base_of_float_codes():
-    path = Path(__file__).parents[1] / "data" / "version2_quantized_delta.safetensors"
+    path = Path(__file__).parents[1] / "stored" / "files" / "version2_quantized_delta.safetensors"
     w = normal(6, 40) * np.float32([1e-3, 1, 1, 30, 3e3, 1e6])[:, None]
     base = hp.quantize({"e4m3": w}, "*", dtype=jnp.float8_e4m3fn)
     base |= hp.quantize({"e2m1": w.T[:, :3]}, "*", dtype=jnp.float4_e2m1fn)

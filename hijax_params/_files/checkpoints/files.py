@@ -13,7 +13,7 @@ from ..layout import Layout
 from ..loader import Loader
 from ..sources import PathLike, checked_path
 from ..tensors import Tensor, fits_jax
-from . import bases, deltas, manifest
+from . import delta, delta_base, manifest
 from .describe import describe
 from .manifest import Checkpoint
 from .restore import restore
@@ -36,15 +36,15 @@ def save(path: PathLike, tree: object, *, base: object = None) -> None:
     checkpoint = describe(tree)
     with contextlib.ExitStack() as stack:
         if base is not None:
-            found = stack.enter_context(bases.opened(base, tree))
-            named = bases.numbers(checkpoint).items()
+            found = stack.enter_context(delta_base.opened(base, tree))
+            named = delta_base.numbers(checkpoint).items()
             if found.tensors and not any(found.namesake(name, tensor) for name, tensor in named):
                 warnings.warn(
                     f"no path of the tree ends like a name in the base, such as {next(iter(found.tensors))!r}, so all "
                     "is saved whole. Pass a base with the tree's layout, such as the tree that hp.load_weights gave.",
                     stacklevel=2,
                 )
-            checkpoint = deltas.against(deltas.safe_to_replace(file, found), checkpoint)
+            checkpoint = delta.against(delta.safe_to_replace(file, found), checkpoint)
         metadata = {manifest.KEY: manifest.encode(checkpoint)}
         atomic.write(file, functools.partial(safetensors.write, tensors=checkpoint.tensors, metadata=metadata))
 
@@ -70,8 +70,8 @@ def load(path: PathLike, like: object = None, *, base: object = None) -> Any:
             return _load_plain({name: safetensors.readable(name, x) for name, x in source.tensors.items()}, like)
         if checkpoint.base is None:
             return restore(checkpoint, like)
-        with contextlib.nullcontext() if base is None else bases.opened(base) as found:
-            return restore(deltas.applied(checkpoint, found), like)
+        with contextlib.nullcontext() if base is None else delta_base.opened(base) as found:
+            return restore(delta.applied(checkpoint, found), like)
 
 
 def _load_plain(tensors: dict[str, Tensor], like: object) -> object:

@@ -10,16 +10,16 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, get_args
 
+import msgspec
 import numpy as np
-from msgspec import Meta, Struct
 
 from ..._trees.paths import join
 from ..._trees.walk import Keys
 from ..errors import damaged
 from ..jsonio import Json, checked, parse_json
-from ..safetensors import Count, Entry, Sizes, reinterpreted
+from ..safetensors import Count, Sizes, check_shape, reinterpreted
 from ..sources import Source
 from ..tensors import DTYPES, Tensor, text
 
@@ -65,14 +65,15 @@ def decode(data: str | bytes, found: Mapping[str, Tensor]) -> Checkpoint:
         raise ValueError(
             f"it has format version {version}, which is newer than this release's {VERSION}. Upgrade hijax_params."
         )
-    top: _Manifest = checked(manifest, _Manifest, "its manifest")
-    tensors = {name: _adopted(name, x, found.get(name)) for name, x in top.tensors.items() if x.over is None}
-    patched = {name: manifest["tensors"][name] for name in top.tensors if name not in tensors}
-    for name in patched:
-        _check_patched(name, top.tensors[name], tensors, top.base)
+    checked(manifest, _MANIFEST, "its manifest")
+    table = manifest["tensors"]
+    patched = {name: entry for name, entry in table.items() if "over" in entry}
+    tensors = {name: _adopted(name, entry, found.get(name)) for name, entry in table.items() if name not in patched}
+    for name, entry in patched.items():
+        _check_patched(name, entry, tensors, manifest.get("base"))
     if unlisted := sorted(found.keys() - tensors.keys()):
         raise damaged(f"its manifest does not list the tensors {unlisted[:5]}")
-    _check_node(manifest["tree"], top.tensors, ())
+    _check_node(manifest["tree"], table, ())
     return Checkpoint(manifest["tree"], tensors, patched, manifest.get("base"))
 
 
@@ -88,122 +89,52 @@ def children(node: Node) -> list[tuple[Any, Node]]:
     return [(tuple(key) if type(key) is list else key, child) for key, child in node.get("children", ())]
 
 
-# The schema. A field with a default may be left out.
+def _schema(**fields: Any) -> Any:
+    """The type of a JSON object with these fields and no others. One whose type includes `_Absent` may be left out."""
+    declared = [(name, x, msgspec.UNSET) if _Absent in get_args(x) else (name, x) for name, x in fields.items()]
+    return msgspec.defstruct("Fields", declared, kw_only=True, forbid_unknown_fields=True)
 
+
+def _node(**fields: Any) -> Any:
+    return _schema(kind=str, shared=Count | _Absent, **fields)
+
+
+_Absent = msgspec.UnsetType
 _Scalar = str | int | float | bool | None
-_Function = Json | list[str]  # `formula.decode` checks it
-
-
-class _Tensor(Entry, forbid_unknown_fields=True):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.dtype not in DTYPES:
-            raise ValueError(f"the dtype {self.dtype!r} is unknown")
-
-
-class _BaseTensor(_Tensor):
-    name: str
-    sha256: str
-
-
-class _OwnTensor(_Tensor):
-    over: Count | str | None = None
-    at: str | None = None
-    rows: str | None = None
-
-
-class _Base(Struct, forbid_unknown_fields=True):
-    name: str | None
-    tensors: list[_BaseTensor]
-
-
-class _Manifest(Struct, forbid_unknown_fields=True):
-    version: Annotated[int, Meta(ge=1)]
-    tensors: dict[str, _OwnTensor]
-    tree: Json
-    base: _Base | None = None
-
-
-class _Node(Struct, forbid_unknown_fields=True, kw_only=True):
-    kind: str
-    shared: Count = 0
-
-
-class _Branch(_Node):
-    children: list[tuple[_Scalar | list[_Scalar], Json]]
-
-
-class _Object(_Branch):
-    type: str
-
-
-class _Derived(_Branch):
-    fn: Json
-
-
-class _Literal(_Node):
-    value: str | int
-
-
-class _External(_Node):
-    text: str
-
-
-class _Array(_Node):
-    tensor: str
-    form: Literal["jax", "weak", "ref", "numpy", "numpy_scalar", "python"]
-    key: str = ""
-
-
-class _Ends(Struct, forbid_unknown_fields=True):
-    ends: str
-
-
-class _Param(_Node):
-    tensor: str
-    frozen: bool
-    storage: str
-    dynamic_mask: bool
-    raw: str = ""
-    mask: str = ""
-    mask_for: Sizes = ()
-    hook: _Function = {}
-    constraint: _Function = {}
-    bounds: tuple[str, str] | _Ends = ("", "")
-    shared_value: Count = 0
-    type: str = ""
-
-
-class _Seat(Struct, forbid_unknown_fields=True):
-    path: str
-    value_shape: Sizes
-    shape: Sizes
-    cohort: Count
-    storage: str
-    dynamic_mask: bool
-    mask: str = ""
-    mask_for: Sizes = ()
-
-
-class _Optimizer(_Branch):
-    seats: list[_Seat]
-
-
-_KINDS: dict[str, type[_Node]] = {
-    **dict.fromkeys(("dict", "list", "tuple"), _Branch),
-    **dict.fromkeys(("none", "absent"), _Node),
-    "object": _Object,
-    "derived": _Derived,
-    "optimizer": _Optimizer,
-    "literal": _Literal,
-    "external": _External,
-    "array": _Array,
-    "param": _Param,
+_Children = list[tuple[_Scalar | list[_Scalar], Json]]
+_Form = Literal["jax", "weak", "ref", "numpy", "numpy_scalar", "python"]
+_Function = Json | list[str] | _Absent  # `formula.decode` checks the rest
+_TYPE = {"dtype": Literal[tuple(DTYPES)], "shape": Sizes}
+_LAYOUT = {"storage": str, "dynamic_mask": bool, "mask": str | _Absent, "mask_for": Sizes | _Absent}
+_TENSOR = _schema(**_TYPE, over=Count | str | _Absent, at=str | _Absent, rows=str | _Absent)
+_BASE = _schema(name=str | None, tensors=list[_schema(**_TYPE, name=str, sha256=str)])  # type: ignore[misc]
+_SEAT = _schema(**_LAYOUT, path=str, value_shape=Sizes, shape=Sizes, cohort=Count)
+_MANIFEST = _schema(version=Literal[1, 2, 3], tensors=dict[str, _TENSOR], tree=Json, base=_BASE | _Absent)  # type: ignore[valid-type]
+_KINDS = {
+    **dict.fromkeys(("dict", "list", "tuple"), _node(children=_Children)),
+    **dict.fromkeys(("none", "absent"), _node()),
+    "object": _node(children=_Children, type=str),
+    "derived": _node(children=_Children, fn=Json),
+    "optimizer": _node(children=_Children, seats=list[_SEAT]),  # type: ignore[valid-type]
+    "literal": _node(value=str | int),
+    "external": _node(text=str),
+    "array": _node(tensor=str, form=_Form, key=str | _Absent),
+    "param": _node(
+        **_LAYOUT,
+        tensor=str,
+        raw=str | _Absent,
+        frozen=bool,
+        hook=_Function,
+        constraint=_Function,
+        bounds=tuple[str, str] | _schema(ends=str) | _Absent,
+        shared_value=Count | _Absent,
+        type=str | _Absent,
+    ),
 }
 
 
-def _adopted(name: str, entry: Entry, found: Tensor | None) -> Tensor:
-    dtype, shape = entry.dtype, entry.shape
+def _adopted(name: str, entry: Node, found: Tensor | None) -> Tensor:
+    dtype, shape = entry["dtype"], check_shape(name, entry["shape"])
     if found is None and 0 in shape:  # Orbax refuses empty arrays
         return Tensor(dtype, shape, lambda: np.zeros(shape, DTYPES[dtype]))
     if found is None or (tensor := reinterpreted(found, dtype, shape)) is None:
@@ -212,20 +143,20 @@ def _adopted(name: str, entry: Entry, found: Tensor | None) -> Tensor:
     return tensor
 
 
-def _check_patched(name: str, entry: _OwnTensor, stored: Mapping[str, Tensor], base: _Base | None) -> None:
-    if base is None or entry.over is None:
-        is_valid = False
-    elif isinstance(entry.over, str):
-        one = "0[01]" if entry.dtype == "bool" else f"[0-9a-f]{{{2 * DTYPES[entry.dtype].itemsize}}}"
-        is_valid = bool(re.fullmatch(one, entry.over))
+def _check_patched(name: str, entry: Node, stored: Mapping[str, Tensor], base: Node | None) -> None:
+    over, dtype, shape = entry["over"], entry["dtype"], check_shape(name, entry["shape"])
+    if base is None:
+        has_start = False
+    elif isinstance(over, str):
+        has_start = bool(re.fullmatch("0[01]" if dtype == "bool" else "[0-9a-f]{2}" * DTYPES[dtype].itemsize, over))
     else:
-        records = base.tensors[entry.over : entry.over + 1]
-        is_valid = any((x.dtype, len(x.shape)) == (entry.dtype, len(entry.shape)) for x in records)
-    if not (is_valid and (entry.at is entry.rows is None or (entry.at in stored and entry.rows in stored))):
+        has_start = any((x["dtype"], len(x["shape"])) == (dtype, len(shape)) for x in base["tensors"][over : over + 1])
+    parts = [entry.get("at"), entry.get("rows")]
+    if not (has_start and (parts == [None, None] or all(part in stored for part in parts))):
         raise damaged(f"the patch of {name!r} refers to what is not there")
 
 
-def _check_node(node: Node, tensors: Mapping[str, Entry], keys: Keys) -> None:
+def _check_node(node: Node, tensors: Mapping[str, Node], keys: Keys) -> None:
     if len(keys) > MAX_DEPTH:
         raise ValueError(f"its tree is nested more than {MAX_DEPTH} levels deep, which is the limit.")
     where, kind = f"its manifest at {join(keys)!r}" if keys else "its manifest", node.get("kind")
@@ -239,12 +170,12 @@ def _check_node(node: Node, tensors: Mapping[str, Entry], keys: Keys) -> None:
         raise damaged(f"{where} {fault}")
 
 
-def _fault(node: Node, parts: Mapping[Any, Node], tensors: Mapping[str, Entry]) -> str | None:
+def _fault(node: Node, parts: Mapping[Any, Node], tensors: Mapping[str, Node]) -> str | None:
     """What is wrong with a node whose fields have the right types."""
     holders = [node, *node.get("seats", ()), *([node["bounds"]] if isinstance(node.get("bounds"), dict) else ())]
     for holder in holders:
         for field in holder.keys() & {"tensor", "raw", "mask", "ends"}:
-            if holder[field] not in tensors or (field == "mask" and tensors[holder[field]].dtype != "bool"):
+            if holder[field] not in tensors or (field == "mask" and tensors[holder[field]]["dtype"] != "bool"):
                 return f"has no valid {field!r}"
     if len(parts) != len(node.get("children", ())):
         return "has a key twice"

@@ -26,9 +26,9 @@ from ..._trees.walk import Keys, unboxed
 from .. import pytrees
 from ..errors import Mismatch, listing
 from ..tensors import to_host
-from . import formulas, manifest
-from .leaves import NO_LIKE, Build, LeafPlanner
+from . import manifest, restore_derived
 from .manifest import Checkpoint, Node
+from .restore_leaf import NO_LIKE, Build, LeafPlanner
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
 _PLAIN = {"dict": dict, "list": list, "tuple": tuple}
@@ -184,7 +184,7 @@ class _Planner:
 
     def _derived(self, node: Node, like: object, keys: Keys) -> Build:
         try:
-            fn, templates = _at(keys, lambda: formulas.planned(node, like, self.leaves.tensors))
+            fn, templates = _at(keys, lambda: restore_derived.planned(node, like, self.leaves.tensors))
         except Mismatch as mismatch:
             return self._problem(keys, str(mismatch))
         parts = {name: self.plan(child, templates[name], (*keys, name)) for name, child in manifest.children(node)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -23,7 +22,7 @@ from ..sources import MODEL, PathLike, checked_path
 from ..tensors import DTYPES, Tensor, check_range, require_numbers
 from ..weights import Links, Values, Weight, has_trained_adapter, weights_of
 
-MERGED = "hijax_params.merged"  # in the metadata: as a JSON list, the tensors that include an adapter's change
+MERGED = "hijax_params.merged"  # in the metadata: a line with the name of each tensor that includes an adapter's change
 
 
 def save_weights(
@@ -66,7 +65,7 @@ def save_weights(
     if not tensors:
         raise ValueError("there are no weights to save: the tree has no arrays, or `rename` skips them all.")
     if merged := [name for name, tensor in tensors.items() if tensor.is_merged]:
-        metadata = {**metadata, MERGED: json.dumps(merged)}
+        metadata = {**metadata, MERGED: "\n".join(merged)}
     file = Path(path.removesuffix(shards.INDEX))
     if file.is_dir() or not (file.suffix == shards.SUFFIX or file.is_file()):
         os.makedirs(file, exist_ok=True)

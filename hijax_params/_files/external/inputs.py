@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from ..._trees.reading import Reader
 from ..._trees.sites import Site, Sites
 from ..._trees.walk import Keys, unboxed
 from ...derived import Quantized
-from .. import errors, jsonio, pytrees, sources
+from .. import errors, pytrees, sources
 from ..checkpoints import manifest
 from ..checkpoints.manifest import Node
 from ..layout import dotted
@@ -43,19 +42,19 @@ def offered(loader: Loader[T], source: Any) -> Iterator[None]:
         if sources.is_path(source):
             path = sources.local_path(source)
             stack.enter_context(errors.loading(repr(path)))
-            found = _of_file(loader, stack.enter_context(sources.opened(path)))
+            opened = stack.enter_context(sources.opened(path))
+            found, folder = _of_file(loader, opened), opened.files[0].parent
         else:
-            found = _dequantized(loader, _of_tree(loader, source))
-        for name, tensor in found:
+            found, folder = _of_tree(loader, source), None
+        for name, tensor in _dequantized(loader, found, folder):
             loader.offer(name, tensor)
         yield
 
 
 def _of_file(loader: Loader[T], source: sources.Source) -> Named:
     if (checkpoint := manifest.of_source(source)) is None:
-        merged = jsonio.checked(json.loads(source.metadata.get(MERGED, "[]")), set[str], f"its entry {MERGED!r}")
-        found = ((name, dataclasses.replace(x, is_merged=name in merged)) for name, x in source.tensors.items())
-        return _dequantized(loader, found, source.files[0].parent)
+        merged = set(source.metadata.get(MERGED, "").splitlines())
+        return ((name, dataclasses.replace(x, is_merged=name in merged)) for name, x in source.tensors.items())
     checkpoint.refuse_delta()
 
     def below(node: Node, keys: Keys) -> Named:
@@ -115,7 +114,7 @@ def _of_tree(loader: Loader[T], tree: object) -> Named:
     return below(tree, ())
 
 
-def _dequantized(loader: Loader[T], found: Named, folder: Path | None = None) -> Named:
+def _dequantized(loader: Loader[T], found: Named, folder: Path | None) -> Named:
     def is_skipped(name: str) -> bool:
         return loader.layout.path(name) is None
 

@@ -43,9 +43,13 @@ def write(
                     atomic.rename(_set_aside(config_file), config_file)
                 raise
             if earlier != text:
-                atomic.rename(settings, config_file)
+                with contextlib.suppress(OSError):  # `_match_config` tries again
+                    atomic.rename(settings, config_file)
         atomic.remove(_set_aside(config_file))
-        _match_config(file, config_file)
+        try:
+            _match_config(file, config_file)
+        except OSError as error:
+            raise OSError(f"{str(file)!r} was saved, but not its config, which other tools need: {error}") from error
 
     atomic.run_once(save, [file, config_file], [content])
 

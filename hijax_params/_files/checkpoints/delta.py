@@ -19,11 +19,11 @@ from ..._trees import paths as _paths
 from .. import shards, sources
 from ..errors import listing
 from ..tensors import DTYPES, Tensor, to_host
-from . import manifest, patches
-from .bases import Base
+from . import delta_patch, manifest
+from .delta_base import Base
+from .delta_patch import Patch
 from .describe import free_name
 from .manifest import Checkpoint, Node
-from .patches import Patch
 
 _SMALL = 128  # in bytes: a constant is not worth a search in a tensor of this size
 # A few bytes of manifest can claim any size. Adam's state and the masks of a real run take under 16 times its base.
@@ -64,13 +64,13 @@ def against(base: Base, checkpoint: Checkpoint) -> Checkpoint:
 def _smallest(array: np.ndarray, base: Base, namesake: str | None) -> tuple[str | bytes, Patch] | None:
     """The name or the constant over which `array` is smallest, with its patch. None if it is smallest as it is."""
     best, size = None, array.nbytes
-    for over in (namesake, patches.common_entry(array) if array.nbytes > _SMALL else None):
+    for over in (namesake, delta_patch.common_entry(array) if array.nbytes > _SMALL else None):
         if over is None or not size:
             continue
         reference = _reference(over, array.dtype.name, base)
         if reference.ndim and reference.shape != array.shape:
-            reference = patches.resized(reference, array.shape)
-        if (patch := patches.between(array, reference)).nbytes < size:
+            reference = delta_patch.resized(reference, array.shape)
+        if (patch := delta_patch.between(array, reference)).nbytes < size:
             best, size = (over, patch), patch.nbytes
     return best
 
@@ -87,7 +87,7 @@ def _parts(tensor: Tensor, patch: Patch) -> dict[str, Tensor]:
         return {}
     return {
         "at": Tensor(patch.at.dtype.name, patch.at.shape, lambda: patch.at),
-        "rows": Tensor(tensor.dtype, patch.shape, lambda: patches.rows_of(to_host(tensor.fetch()), patch)),
+        "rows": Tensor(tensor.dtype, patch.shape, lambda: delta_patch.rows_of(to_host(tensor.fetch()), patch)),
     }
 
 
@@ -139,7 +139,9 @@ def _taken_from(delta: Checkpoint, base: Base) -> set[str]:
             tensor = _patched(delta, entry, namesake, base)  # which changes nothing if it has that patch already
             if "at" not in entry:
                 continue
-        if np.array_equal(patches.bits(to_host(tensor.fetch())), patches.bits(base.read(namesake, tensor.dtype))):
+        if np.array_equal(
+            delta_patch.bits(to_host(tensor.fetch())), delta_patch.bits(base.read(namesake, tensor.dtype))
+        ):
             taken.add(namesake)
     return taken
 
@@ -172,7 +174,7 @@ def _patched(delta: Checkpoint, entry: Node, name: str | None, base: Base | None
 
 def _fetch(delta: Checkpoint, entry: Node, name: str | None, base: Base | None) -> np.ndarray:
     over = bytes.fromhex(entry["over"]) if name is None else name
-    array = patches.resized(_reference(over, entry["dtype"], base), tuple(entry["shape"]))
-    if entry.get("at") is not None:
-        patches.apply(array, *(np.asarray(delta.tensors[entry[field]].fetch()) for field in ("at", "rows")))
+    array = delta_patch.resized(_reference(over, entry["dtype"], base), tuple(entry["shape"]))
+    if "at" in entry:
+        delta_patch.apply(array, *(np.asarray(delta.tensors[entry[field]].fetch()) for field in ("at", "rows")))
     return array

@@ -1,4 +1,4 @@
-"""Files in format version 1 must open in every release. Never write the files in `data/` again: add new ones."""
+"""Files in format version 1 must open in every release. Never write the files in `files/` again: add new ones."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from helpers import ALL_KINDS, F, T, close, make, step
 
 import hijax_params as hp
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parent / "files"
 VALUE = np.array([[1.5, 2.0], [0.25, 3.0]], np.float32)
 
 

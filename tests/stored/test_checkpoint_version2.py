@@ -1,4 +1,4 @@
-"""Files in format version 2 must open in every release. Never write the files in `data/` again: add new ones.
+"""Files in format version 2 must open in every release. Never write the files in `files/` again: add new ones.
 
 Expected values come from the formulas of `docs/checkpoint-format.md`.
 """
@@ -12,7 +12,7 @@ from helpers import close, equal
 
 import hijax_params as hp
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parent / "files"
 CODES = np.array([[0.5, 1, -1.5, 2], [3, -4, 6, 0]], np.float32)
 SCALES = np.array([[1, 2], [0.5, 4]], np.float32)
 A, B = np.array([[1], [2], [3], [4]], np.float32), np.array([[0.5, -1]], np.float32)

@@ -19,7 +19,7 @@ from .. import pytrees
 from ..errors import Mismatch, damaged
 from ..tensors import DTYPES, Array, Mover, Tensor, fits_jax, sharding_of, text, to_host
 from .manifest import Node
-from .params import ParamPlanner
+from .restore_param import ParamPlanner
 
 Build = Callable[[], Any]
 

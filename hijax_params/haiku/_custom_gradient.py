@@ -39,7 +39,8 @@ def custom_gradient(
 ) -> Callable[..., Any]:
     """`hp.custom_gradient` for an `fn` or a method that calls or creates modules. Its state and keys advance once.
 
-    The rule and `backward` may call or create modules and draw keys too. `apply.paths` are those of Haiku.
+    The rule and `backward` may call or create modules and draw keys too. `apply.paths` are those of Haiku. The
+    rule's `params` have the value of a Derived, or its parts once `train` has updated them, and the target of a tie.
 
     >>> import haiku as hk
     >>> def reversed_gradient(apply, params, x):

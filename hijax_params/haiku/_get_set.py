@@ -28,6 +28,9 @@ def get_params(module: hk.Module | str, *, parts: bool = False) -> dict[str, jax
     Args:
         module: a module or its full name. Its parameters are those that lie below that name.
         parts: give the parts of a Derived, such as "w/a", in the place of its value. `set_params` takes those.
+
+    Returns:
+        Plain arrays by path, in the dtypes of the parameters whatever the mixed-precision policy.
     """
     run = Run.current()
     is_ours = run is not None and not hk.running_init() and run.is_innermost()
@@ -57,7 +60,8 @@ def set_params(
 
     Args:
         module: a module or its full name.
-        values: by path from the module on, as `get_params` gives them.
+        values: by path from the module on, as `get_params` gives them. For a Derived give its parts, and for a tie
+            write the target.
         held: write frozen and masked entries too.
         during_init: write during `init` too, to start one module as a copy of another.
 

@@ -37,6 +37,9 @@ def train(
     during `init` too, where nothing is updated. Under a mixed-precision policy the loss computes in the policy's dtype,
     and the parameters, their gradients and the state of `tx` keep their own.
 
+    Of a derived parameter the parts train, and those that are new since `init` start with fresh optimizer state. A tie
+    trains its target with the gradient of both, unless another call owns the target or `where` leaves it out.
+
     Args:
         tx: an optax transformation. Held entries never move, no step crosses a bound, and line searches get their
             extra arguments.

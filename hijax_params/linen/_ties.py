@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import flax.core
@@ -35,7 +35,12 @@ def _replaced(tree: T, kind: type, replace: Callable[[Reader, Site], Derived]) -
     def is_wanted(node: object) -> bool:
         return isinstance(node, Derived) and isinstance(node.fn, kind)
 
-    if not any(map(is_wanted, jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Param) or is_wanted(x)))):
+    def has_any(node: object) -> bool:
+        if isinstance(node, Mapping):  # linen takes keys that JAX could not sort
+            return any(map(has_any, node.values()))
+        return any(map(is_wanted, jax.tree.leaves(node, is_leaf=lambda x: isinstance(x, Param) or is_wanted(x))))
+
+    if not has_any(tree):
         return tree
     sites = Sites(tree)
     return sites.map(

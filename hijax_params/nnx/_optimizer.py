@@ -164,7 +164,7 @@ class Optimizer(nnx.Optimizer):
 
     It follows changes of `frozen` and of masks between steps, and keeps no state for frozen parameters. A shared
     variable trains as one. `tx` sees `nnx.state(model, wrt)` with plain arrays in it. `step_counts` is as for
-    `hp.optimizer`.
+    `hp.optimizer`. Make masks and labels for `tx` with `hp.labels`, which takes NNX filters.
 
     >>> from flax import nnx
     >>> import hijax_params.nnx as hpx

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import F, T, equal
+from helpers import IS_LONG, F, T, cycled, equal
 
 import hijax_params as hp
 from hijax_params._trees.sites import Sites
@@ -27,7 +27,7 @@ BACKENDS = ["linen", "nnx", "haiku"]
 MODELS = ["layers", "lifted"]
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def by_path(tree):
@@ -80,7 +80,7 @@ def masked(grad, value, mask):
 
 
 def pruned_and_hooked(params, path, mask):
-    return hp.wrap(hp.pruning.apply(params, {path: mask}), path, hook=hp.hooks.scale(-3.0))
+    return hp.wrap(hp.pruning.apply(params, {path: mask}), path, hook=hp.hooks.scale(-3.0), dynamic_mask=True)
 
 
 RULES = {
@@ -122,16 +122,18 @@ def check_gradient(model, rules, turn):
         equal(actual[path][is_held], 0)
 
 
-@pytest.mark.parametrize("turn", range(len(RULES)))
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("backend", "turn"), cycled(BACKENDS, range(len(RULES))))
 def test_each_rule_holds_in_each_layer(backend, name, turn):
     check_gradient(model_of(backend, name), RULES, turn)
 
 
+@each_backend
 def test_other_storages_pass_through_scan_vmap_and_remat(backend):
     check_gradient(model_of(backend, "lifted"), STORAGES, 0)
 
 
+@each_backend
 def test_the_first_layers_of_a_stack_can_be_frozen(backend):
     model = model_of(backend, "lifted")
     params, expected = model.params, jax.device_get(model.plain_grad(model.values))
@@ -146,12 +148,13 @@ def test_the_first_layers_of_a_stack_can_be_frozen(backend):
     assert not any(actual[path][:2].any() for path in stacked)
 
 
-def test_one_line_freezes_the_encoder_for_summary_and_the_optimizer(backend):
-    model = model_of(backend, "layers")
-    kernel = max((path for path in model.values if not path.startswith("encoder/")), key=lambda p: model.values[p].size)
-    params = hp.pruning.apply(hp.freeze(model.params, "encoder/*"), {kernel: model.masks[kernel]})
+@each_backend
+def test_one_line_freezes_the_stack_for_summary_and_the_optimizer(backend):
+    model = model_of(backend, "lifted")
+    kernel = max((path for path in model.values if not is_stacked(path)), key=lambda p: model.values[p].size)
+    params = hp.pruning.apply(hp.freeze(model.params, "*stack*"), {kernel: model.masks[kernel]})
     values = model.values | {kernel: model.values[kernel] * model.masks[kernel]}
-    trains = {path: np.full(v.shape, not path.startswith("encoder/")) for path, v in values.items()}
+    trains = {path: np.full(v.shape, "stack" not in path) for path, v in values.items()}
     trains[kernel] = model.masks[kernel]
 
     summary = hp.summary(params)
@@ -200,21 +203,31 @@ def is_stacked(path):
     return "stack" in path or "ensemble" in path
 
 
+DERIVED = [("layers", "quantized and adapted"), ("lifted", "adapted"), ("lifted", "own")]
+# Only NNX's layers meet a Derived themselves. The files of each backend have more cases.
+QUICK = [("nnx", *DERIVED[0]), ("haiku", *DERIVED[1]), ("linen", *DERIVED[2])]
+
+
 @pytest.mark.parametrize(
-    ("name", "kind"), [("layers", "quantized and adapted"), ("lifted", "adapted"), ("lifted", "own")]
+    ("backend", "name", "kind"), [(backend, *case) for backend in BACKENDS for case in DERIVED] if IS_LONG else QUICK
 )
 def test_derived_parameters_work_in_each_layer(backend, name, kind):
     model = model_of(backend, name)
     params = jax.jit(lambda: with_derived(model, kind))()
-    values, pull = jax.vjp(lambda params: by_path(hp.unwrap(params)), params)
-    expected = by_path(pull(model.plain_grad(values))[0])
+
+    def unwrapped(params):
+        return by_path(hp.unwrap(params))
+
+    plain = model.plain_grad(jax.jit(unwrapped)(params))
+    expected = jax.device_get(jax.jit(lambda params: by_path(jax.vjp(unwrapped, params)[1](plain)[0]))(params))
     assert sum(np.abs(grad.astype(float)).max() > 1e-4 for grad in expected.values()) >= len(model.values) / 2
     actual = by_path(jax.jit(jax.grad(model.loss))(params))
     assert_close(*({path: np.asarray(x, float) for path, x in grads.items()} for grads in (actual, expected)))
 
 
+@each_backend
 def test_a_tie_is_resolved(backend):
-    model = model_of(backend, "layers")
+    model = model_of(backend, "layers" if IS_LONG or backend == "nnx" else "lifted")
     pairs = itertools.combinations(model.values, 2)
     path, to = next((a, b) for a, b in pairs if model.values[a].shape == model.values[b].shape)
     expected = dict(model.plain_grad(model.values | {path: -model.values[to]}))

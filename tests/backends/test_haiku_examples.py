@@ -160,6 +160,7 @@ def test_the_flow_has_the_values_gradients_state_and_inverse_of_its_functional_v
     all_close(solved, jax.jit(lambda: through(unrolled))(), 1e-3)
 
 
+@pytest.mark.skipif(not IS_LONG, reason="the test above checks each gradient that it learns by")
 def test_the_flow_learns():
     before, after, error = haiku_flow.main(steps=100)
     assert after < before - 0.3

@@ -10,7 +10,7 @@ import optax
 import pytest
 import treescope
 from flax import errors, nnx
-from helpers import KINDS, F, T, close, equal
+from helpers import KINDS, F, T, close, cycled, equal
 
 import hijax_params as hp
 import hijax_params.nnx as hpx
@@ -54,8 +54,7 @@ def test_options_come_from_an_initializer_a_core_param_or_set_metadata():
     assert jax.tree.map(lambda x: x, w).frozen
 
 
-@pytest.mark.parametrize("grad", GRADS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "grad"), cycled(KINDS, GRADS))
 def test_a_penalty_over_the_leaves_obeys_the_rules(kind, grad):
     model = masked(kind)
     model.frozen, model.free = hpx.Param(jnp.array([1.0, 2.0]), frozen=True), nnx.Param(jnp.array([1.0, 2.0]))

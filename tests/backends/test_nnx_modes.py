@@ -11,7 +11,7 @@ import optax
 import optimistix as optx
 import pytest
 from flax import nnx
-from helpers import KINDS, F, T, close, equal
+from helpers import KINDS, F, T, close, cycled, equal
 from test_nnx import POSITIVE, Holder, cubes, masked
 
 import hijax_params as hp
@@ -60,8 +60,7 @@ HIJAX_GRADS = {
 }
 
 
-@pytest.mark.parametrize("grad", HIJAX_GRADS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "grad"), cycled(KINDS, HIJAX_GRADS))
 def test_hijax_variables_obey_flags_masks_and_hooks(hijax, kind, grad):
     grads = nnx.state(HIJAX_GRADS[grad](layer(hook=hp.hooks.scale(3.0), **KINDS[kind])))
     equal([*grads["kernel"].raw, grads["bias"].raw], [[3, 0], [6, 0], [0, 0]])

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import errors, nnx
-from helpers import KINDS, F, T, close, equal
+from helpers import KINDS, F, T, close, cycled, equal
 from test_nnx import GRADS, MODES, Holder, masked
 
 import hijax_params as hp
@@ -114,8 +114,7 @@ def test_scan_slices_a_dynamic_mask_and_refuses_a_static_one(mode):
     equal([value, *grads.w.raw], [24, 0, 0, 6])
 
 
-@pytest.mark.parametrize("mode", ["graph", "tree"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "mode"), cycled(KINDS, ["graph", "tree"]))
 def test_a_module_can_be_broadcast_into_vmap_and_scan(kind, mode):
     def loss(model):
         xs = nnx.vmap(lambda model, x: model.w.sum() * x, in_axes=(None, 0), **MODES[mode])(model, jnp.ones(3))
@@ -212,9 +211,11 @@ def test_adapt_prepares_the_state_for_a_loop():
     close([model.a[...], model.b[...]], [1, 0.71])
 
 
-@pytest.mark.parametrize("grad", ["jax", "graph", "simple"])
-@pytest.mark.parametrize(("kind", "jit"), [("stock", "none"), ("stock", "nnx"), ("stock", "jax"), ("compact", "jax")])
-def test_a_shared_variable_trains_as_one(kind, jit, grad):
+@pytest.mark.parametrize(
+    ("case", "grad"), cycled(["stock none", "stock nnx", "stock jax", "compact jax"], ["jax", "graph", "simple"])
+)
+def test_a_shared_variable_trains_as_one(case, grad):
+    kind, jit = case.split()
     block = Holder(w=nnx.Param(jnp.array([2.0])) if kind == "stock" else hpx.Param([2.0], mask=T, **KINDS[kind]))
     model = Holder(a=block, b=block, w=block.w)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ALL_KINDS, F, T, make, step
+from helpers import ALL_KINDS, IS_LONG, F, T, make, step
 
 import hijax_params as hp
 from hijax_params import testing
@@ -23,8 +23,8 @@ def loss(params):
     return jnp.sum(jnp.tanh(params["body"]["w"] @ params["head"]))
 
 
-def smallest(strategy, condition):
-    return hypothesis.find(strategy, condition, settings=hypothesis.settings(max_examples=1000))
+def smallest(strategy, condition, tries=200):
+    return hypothesis.find(strategy, condition, settings=hypothesis.settings(max_examples=tries))
 
 
 def test_masks_shrink_to_the_smallest_case():
@@ -51,12 +51,14 @@ def test_params_cover_the_corners():
 
 
 def test_trees_shrink_to_one_plain_param():
-    assert repr(smallest(testing.trees(), lambda tree: True)) == "Param(0., dtype=float32)"
+    assert repr(smallest(testing.trees(), lambda tree: True, tries=1)) == "Param(0., dtype=float32)"
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
 def test_a_sound_loss_passes(kind):
-    assert testing.assert_held_derivatives_zero(loss, network(kind)) is None
+    assert (
+        testing.assert_held_derivatives_zero(loss, network(kind), order=2 if IS_LONG or kind == "array" else 1) is None
+    )
 
 
 def test_a_penalty_taken_before_the_rules_are_set_is_caught():

@@ -48,8 +48,13 @@ def is_call(equation: JaxprEqn) -> bool:
     return operation(equation) in _CALLS
 
 
+def has_custom_rule(equation: JaxprEqn) -> bool:
+    """Whether `equation` calls a `custom_jvp` or a `custom_vjp`."""
+    return operation(equation) in _CUSTOM
+
+
 def brings_its_own_derivative(equation: JaxprEqn) -> bool:
-    return operation(equation) in _CUSTOM or equation.primitive is primitives.linear_solve_p
+    return has_custom_rule(equation) or equation.primitive is primitives.linear_solve_p
 
 
 def only_retypes(equation: JaxprEqn) -> bool:

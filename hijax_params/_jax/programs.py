@@ -1,27 +1,26 @@
-"""Tracing a function for rewriting, and the primitives and parameters that JAX gives no public name."""
+"""What the rewriter needs to know of a traced program and of the parameters of its equations."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, set_current_trace
+from jax.extend.core import ClosedJaxpr, JaxprEqn, set_current_trace
 from jax.interpreters import partial_eval
 from jax.sharding import Sharding
 
 from .equations import Body, operation
 
 
-def traced(function: Callable[..., Sequence[object]], types: Sequence[jax.ShapeDtypeStruct]) -> Body:
-    """The program of `function`, without what neither its results nor its side effects depend on."""
-    closed = jax.make_jaxpr(function)(*types)
+def without_dead_code(closed: ClosedJaxpr) -> Body:
+    """A program without what neither its results nor its side effects depend on."""
     jaxpr, _, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-    return Body(jaxpr, closed.consts, range(len(types)))
+    return Body(jaxpr, closed.consts, range(len(jaxpr.invars)))
 
 
 def in_trace(trace: Any) -> contextlib.AbstractContextManager[None]:

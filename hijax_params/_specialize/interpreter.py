@@ -6,11 +6,12 @@ is none, or it returns None, the operands are computed, so nothing that an equat
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from .._jax import equations, programs
 from .._jax.equations import Body, Operation
@@ -102,23 +103,47 @@ def _results(equation: JaxprEqn, operands: list[Slot]) -> Sequence[Slot]:
     return equations.bind(equation, computed(operands, equation)) if results is None else results
 
 
-def call(function: Callable[..., T], operands: Sequence[Slot], finish: Callable[[list[Slot]], Any] = list) -> T:
-    """`function(*operands)`, traced with arrays in the place of the structures. Its result may have structures too.
+def type_of(slot: Slot) -> jax.ShapeDtypeStruct:
+    with report.recording():  # into nothing, as finding a type computes no weight
+        return jax.eval_shape(dense, untracked(slot))
+
+
+class Program(Generic[T]):
+    """`function(*operands)`, traced with arrays in the place of the structures.
 
     Only those are arguments of the trace, so that all else reaches `function`, and comes back from it, as it is.
-    `finish` gets the leaves of the result that were traced.
+
+    With `as_constants`, the function gets the computed weights instead, which outlive the trace. They are found again
+    among the program's constants, so `jit` drops each one that the rules make needless.
     """
-    places = [i for i, x in enumerate(operands) if isinstance(x, Tracked)]
-    found: dict[str, Any] = {}
 
-    def flat(*arrays: jax.Array) -> list[jax.Array]:
-        given = dict(zip(places, arrays, strict=True))
-        leaves, found["treedef"] = jax.tree.flatten(function(*(given.get(i, x) for i, x in enumerate(operands))))
-        found["leaves"] = [None if trace_of(x) is current_trace() else x for x in leaves]
-        return [x for x in leaves if trace_of(x) is current_trace()]
+    def __init__(self, function: Callable[..., T], operands: Sequence[Slot], *, as_constants: bool = False) -> None:
+        slots = {i: x for i, x in enumerate(operands) if isinstance(x, Tracked)}
+        with report.recording():
+            constants = {i: slot.structure.dense() for i, slot in slots.items() if as_constants}
+        self._arguments = {} if as_constants else slots
 
-    with report.recording():  # into nothing, as finding a type computes no weight
-        types = [jax.eval_shape(dense, untracked(operands[i])) for i in places]
-    body = programs.traced(flat, types)
-    results = iter(finish(evaluate(body, [operands[i] for i in places])))
-    return found["treedef"].unflatten(next(results) if x is None else x for x in found["leaves"])
+        def flat(*arrays: jax.Array) -> list[jax.Array]:
+            given, trace = constants | dict(zip(self._arguments, arrays, strict=True)), current_trace()
+            leaves, self._treedef = jax.tree.flatten(function(*(given.get(i, x) for i, x in enumerate(operands))))
+            self._untraced = [None if trace_of(x) is trace else x for x in leaves]
+            self.trace = weakref.ref(trace)
+            return [x for x in leaves if trace_of(x) is trace]
+
+        self._closed = jax.make_jaxpr(flat)(*map(type_of, self._arguments.values()))
+        self._by_constant = {id(array): (array, slots[i]) for i, array in constants.items()}
+
+    @property
+    def jaxpr(self) -> Jaxpr:
+        return self._closed.jaxpr
+
+    def run(self, finish: Callable[[list[Slot]], Any] = list) -> T:
+        """The function's result, which may have structures. `finish` gets those of its leaves that were traced."""
+        body = programs.without_dead_code(self._closed)
+        constants = [self._by_constant[id(x)][1] if id(x) in self._by_constant else x for x in body.constants]
+        results = iter(finish(evaluate(body._replace(constants=constants), list(self._arguments.values()))))
+        return self._treedef.unflatten(next(results) if x is None else x for x in self._untraced)
+
+
+def call(function: Callable[..., T], operands: Sequence[Slot], finish: Callable[[list[Slot]], Any] = list) -> T:
+    return Program(function, operands).run(finish)

@@ -54,7 +54,7 @@ def made_cheap(path: str, operation: str) -> None:
         fate.cheap[operation] = None
 
 
-def _where(reader: JaxprEqn | None) -> str:
+def where(reader: JaxprEqn | None) -> str:
     if reader is None:
         return "as a result"
     line = programs.line_of(reader)
@@ -69,7 +69,12 @@ def _largest(structure: Structure) -> Structure:
 
 def fell_back(path: str, structure: Structure, reader: JaxprEqn | None) -> None:
     if fate := _fate(path):
-        fate.dense[f"{list(_largest(structure).shape)} {_where(reader)}"] = None
+        fate.dense[f"{list(_largest(structure).shape)} {where(reader)}"] = None
+
+
+def not_rewritten(path: str, reason: str) -> None:
+    if fate := _fate(path):
+        fate.dense[f"because {reason}"] = None
 
 
 def used(path: str, piece: Value, reader: JaxprEqn) -> None:
@@ -81,7 +86,7 @@ def used(path: str, piece: Value, reader: JaxprEqn) -> None:
 def merged(path: str, structure: Structure, dtype: np.dtype, reader: JaxprEqn | None) -> None:
     """A structure has become an array of `dtype`."""
     if (fate := _fate(path)) and dtype.itemsize < 4 and any(inner.is_adapter for inner in structure.with_inner()):
-        fate.rounded[f"to {dtype} {_where(reader)}"] = None
+        fate.rounded[f"to {dtype} {where(reader)}"] = None
 
 
 def rounding_warning(fates: dict[str, Fate]) -> str:

@@ -14,8 +14,9 @@ from .._jax.types import T
 from .._param import Derived, Param
 from .._trees.frameworks import box_for
 from .._trees.sites import Site, Sites
-from . import report
-from .interpreter import Slot, call, computed
+from . import derivatives, report
+from .interpreter import Program, Slot, Tracked, computed, type_of, untracked
+from .structure import dense
 from .weights import StructureReader
 
 Result_co = TypeVar("Result_co", covariant=True)
@@ -33,9 +34,18 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
 
     `fn` sees plain arrays, and is traced as under `jit`. Nothing dense is built or differentiated for an adapter, a
     quantized weight, a compact table or the held layers of a stack. Whatever has no rule is computed densely, and is
-    still right. Differentiate the result, as in `jax.grad(hp.specialize(loss))`, and not the other way round.
+    still right. Differentiate the result, as in `jax.grad(hp.specialize(loss))`. If `fn` itself differentiates a weight
+    that has rules, it is called on the arguments as they are, so the rules hold and nothing is saved.
 
-    `.explain(*args)` prints what became of each weight. It computes nothing, so shapes will do for arrays.
+    Args:
+        fn: a function of any trees. Only the weights in its arguments are specialized, and not those it closes over.
+
+    Returns:
+        The rewritten function. Its `.explain(*args)` prints what became of each weight, and computes nothing, so
+        shapes will do for arrays.
+
+    Warns:
+        UserWarning: if an operation without a rule gets an adapted weight in 16 bits, which rounds its change.
 
     >>> params = hp.lora({"w": jnp.ones((4, 3))}, "w", rank=2, key=jax.random.key(0))
     >>> loss = hp.specialize(lambda params, x: jnp.sum(x @ params["w"]))
@@ -116,5 +126,33 @@ def _run(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, obje
         result = fn(*(unwrapped(str(i)) for i in range(len(args))), **{name: unwrapped(name) for name in kwargs})
         return result, {identity: box for identity, box in new.items() if not _is_same(box, boxes[identity][1])}
 
-    result, changes = call(on_arrays, list(weights.values()), computed)
+    program = Program(on_arrays, list(weights.values()))
+    if derivatives.may_differentiate(program.jaxpr) and derivatives.differentiates(
+        on_arrays, list(map(type_of, weights.values())), [_has_rules(site.leaf) for site in weights]
+    ):
+        _report_dense(weights, "the function differentiates its weights; put jax.grad outside hp.specialize")
+        return fn(*args, **kwargs), {}
+    if equation := derivatives.stale_closure(program):
+        program = Program(on_arrays, list(weights.values()), as_constants=True)
+        equation = derivatives.stale_closure(program)
+    if equation:
+        _report_dense(weights, f"the custom derivative {report.where(equation)} closes over a computed value")
+        with report.recording():
+            result, changes = on_arrays(*(dense(untracked(slot)) for slot in weights.values()))
+    else:
+        result, changes = program.run(computed)
     return result, {boxes[identity][0]: box for identity, box in changes.items()}
+
+
+def _has_rules(weight: Param | Derived) -> bool:
+    if isinstance(weight, Derived):
+        return True
+    options = weight.mask, weight.hook, weight.constraint, weight.bounds
+    return weight.frozen is not False or any(option is not None for option in options)
+
+
+def _report_dense(weights: Mapping[Site, Slot], reason: str) -> None:
+    for slot in weights.values():
+        if isinstance(slot, Tracked):
+            report.not_rewritten(slot.path, reason)
+            report.merged(slot.path, slot.structure, type_of(slot).dtype, None)

@@ -18,7 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .barrier import together
-from .sharding import vary_like
+from .gathering import is_partitioned
+from .sharding import sharded_like, vary_like
 
 Function = Callable[..., jax.Array]
 
@@ -26,14 +27,23 @@ _linear_p = Primitive("linear_map")
 
 
 def linear_map(function: Function, x: jax.Array, *constants: jax.Array) -> jax.Array:
-    """`function(x, *constants)`, with no derivative for `constants`. Equal functions are traced once."""
+    """`function(x, *constants)`, with no derivative for `constants`. Equal functions are traced once.
+
+    With the keyword `follow=True`, the function must make its matrix from parts that are `gathering.following`.
+    """
     # Nothing is done to the constants here: in a loop, JAX would keep the result of each iteration.
     return _linear_p.bind(vary_like(x, *map(jax.typeof, constants)), *constants, function=function)
 
 
 @functools.partial(jax.jit, static_argnames="function")
 def _run(*operands: jax.Array, function: Function) -> jax.Array:
-    return function(*together(*operands))
+    x, *constants = together(*operands)
+    if not (any(each.dtype.itemsize == 1 for each in constants) and is_partitioned(*operands)):
+        return function(x, *constants)
+    # Codes that follow the product cannot tell the partitioner how they split it. This twin does, and XLA then
+    # removes it.
+    twin = function(jax.lax.stop_gradient(x), *constants)
+    return sharded_like(function(x, *constants, follow=True), twin)
 
 
 def _result_type(*types: ShapedArray, function: Function) -> ShapedArray:
@@ -53,8 +63,8 @@ class _Transposed:
     function: Function
     operand: ShapedArray
 
-    def __call__(self, cotangent: jax.Array, *constants: jax.Array) -> jax.Array:
-        return jax.linear_transpose(lambda x: self.function(x, *constants), self.operand)(cotangent)[0]
+    def __call__(self, cotangent: jax.Array, *constants: jax.Array, **options: bool) -> jax.Array:
+        return jax.linear_transpose(lambda x: self.function(x, *constants, **options), self.operand)(cotangent)[0]
 
 
 def _transpose(cotangent: Any, x: Any, *constants: jax.Array, function: Function) -> list[jax.Array | None]:
@@ -68,8 +78,8 @@ class _Mapped:
     function: Function
     axes: tuple[int | None, ...]
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
-        return jax.vmap(self.function, self.axes)(*operands)
+    def __call__(self, *operands: jax.Array, **options: bool) -> jax.Array:
+        return jax.vmap(functools.partial(self.function, **options), self.axes)(*operands)
 
 
 def _batch(operands: list[jax.Array], axes: Sequence[int | None], *, function: Function) -> tuple[jax.Array, int]:

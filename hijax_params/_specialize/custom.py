@@ -13,15 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._jax.tracing import Tracer
 from .._jax.types import Shape
 from .._param import Derived, Param
-from .._rules.formula import Function
+from .._rules.formula import Formula, Function
 from .entries import Layers, Shard
+from .frozen import Frozen, Gather
 from .interpreter import call, computed, tracked
 from .moves import Cast, Move, Take, Transpose, Vary
 from .nodes import node, static
 from .products import Labelled, Product, widest
-from .structure import Structure, Value, moved, trained_layers
+from .structure import Structure, Value, dense, moved, trained_layers
 
 MEMBERS = ("take", "matmul", "rmatmul", "stacked")
 
@@ -84,7 +86,7 @@ class Custom(Structure):
             return self._with_parts(move, own_shape=self.own_shape[1:], stacked=self.stacked - 1)
         if isinstance(move, Shard) and not any(move.sharding.spec):
             return self._with_parts(move.for_part(self.shape, ()))
-        return self._with_parts(move) if isinstance(move, Vary) else None
+        return self._with_parts(move) if isinstance(move, Vary | Gather) else None
 
     def _with_parts(self, move: Move, **changes: object) -> Custom | None:
         parts = {name: moved(part, move) for name, part in self.parts.items()}
@@ -108,6 +110,24 @@ class Custom(Structure):
             return None
         y = (y if is_right else y.T).reshape(*x.shape[:-1], shape[1])
         return Labelled(y, (*rest, 1 - summed[0])).ordered(result).astype(product.dtype)
+
+
+@node
+class Constant(Custom):
+    """A user's own format of frozen weights. As the source of a Frozen, it is computed again for each product."""
+
+    def _call(self, function: Callable[..., jax.Array | None]) -> jax.Array | None:
+        return function(**{name: dense(part) for name, part in self.parts.items()})
+
+
+def is_constant(derived: Derived, parts: dict[str, Value]) -> bool:
+    """Whether the value depends on frozen parts alone, and the user has given it no products of its own."""
+    if isinstance(derived.fn, Formula) or hasattr(derived.fn, "matmul") or hasattr(derived.fn, "rmatmul"):
+        return False
+    if not all(isinstance(part, Frozen) for part in parts.values()):
+        return False
+    program = jax.make_jaxpr(lambda parts: derived.fn(**{name: dense(x) for name, x in parts.items()}))(parts)
+    return not (program.effects or any(isinstance(x, Tracer) for x in program.consts))  # it may close over a weight
 
 
 def _precision(option: object) -> contextlib.AbstractContextManager[object] | None:

@@ -10,11 +10,13 @@ import functools
 
 import jax
 
+from .._jax.gathering import following, gathered
 from .._jax.linear import linear_map
+from .._jax.sharding import explicit_spec
 from .._jax.types import Shape
 from .entries import Entry, Layers
 from .moves import Cast, DynamicSlice, Move, Reshape, StopGradient
-from .nodes import node
+from .nodes import node, static
 from .products import Product
 from .structure import Structure, Value, dense
 
@@ -68,6 +70,32 @@ class Frozen(Structure):
 class _Times:
     treedef: jax.tree_util.PyTreeDef
 
-    def __call__(self, other: jax.Array, *leaves: jax.Array) -> jax.Array:
+    def __call__(self, other: jax.Array, *leaves: jax.Array, follow: bool = False) -> jax.Array:
         weight, product = self.treedef.unflatten(leaves)
+        axes = _batch_axes(product, other)
+        if (follow or axes) and isinstance(weight.source, Structure):
+            source = weight.source.moved(Gather(axes, follow))
+            weight = weight if source is None else dataclasses.replace(weight, source=source)
         return product(weight.dense(), other)
+
+
+@node
+class Gather(Move):
+    """Bring the parts of a weight to the devices that multiply by it, before the weight is computed from them."""
+
+    axes: tuple[str, ...] = static()  # the explicit mesh axes to gather along
+    follow: bool = static()  # whether automatic axes follow the product
+
+    def on(self, x: jax.Array) -> jax.Array:
+        x = gathered(x, self.axes)
+        return following(x) if self.follow else x
+
+
+def _batch_axes(product: Product, other: jax.Array) -> tuple[str, ...]:
+    """The explicit mesh axes that split `other` where the weight has no axis. They cannot split the weight too."""
+    spec = explicit_spec(other)
+    if product.has_labels:
+        weight, labels, _ = product.labels
+        return tuple(jax.tree.leaves([x for x, label in zip(spec, labels, strict=True) if label not in weight]))
+    is_kernel = product.is_convolution and product.position == 1
+    return tuple(jax.tree.leaves(spec[product.params["dimension_numbers"].lhs_spec[0]])) if is_kernel else ()

@@ -72,9 +72,11 @@ def _derived(derived: Derived, parts: dict[str, Slot], path: str, found: Found) 
         kind, make = _BUILT_IN[type(fn)]
         found(kind)
         return tracked(make(fn, **values), path)
-    if any(hasattr(fn, member) for member in custom.MEMBERS):
+    is_constant = custom.is_constant(derived, values)
+    if is_constant or any(hasattr(fn, member) for member in custom.MEMBERS):
         found("derived")
-        return Tracked(custom.Custom(values, fn, path, derived.shape, derived.dtype, custom.stacked(derived)), path)
+        fields = values, fn, path, derived.shape, derived.dtype, custom.stacked(derived)
+        return Tracked(Frozen(custom.Constant(*fields)) if is_constant else custom.Custom(*fields), path)
     found("derived", "its function has no take, matmul or rmatmul")
     return _applied(lambda *arrays: fn(**dict(zip(parts, arrays, strict=True))), list(parts.values()))
 

@@ -4,6 +4,6 @@ from .checkpoints.files import load, save
 from .checkpoints.states import from_state, to_state
 from .external.export import save_weights
 from .external.load import load_weights
-from .external.peft.adapters import load_adapter, save_adapter
+from .external.peft import load_adapter, save_adapter
 
 __all__ = ["from_state", "load", "load_adapter", "load_weights", "save", "save_adapter", "save_weights", "to_state"]

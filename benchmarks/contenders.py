@@ -41,14 +41,14 @@ def _arrays(job, names=None):
     return {name: jnp.array(job.params[name]) for name in (job.params if names is None else names)}
 
 
-def _stock_loop(loss, tx, params, *constants):
+def _stock_loop(loss, tx, params, *constants, jit=jax.jit):
     def step(params, state, *constants):
         value, grads = jax.value_and_grad(loss)(params, *constants)
         updates, state = tx.update(grads, state, params)
         return value, optax.apply_updates(params, updates), state
 
     state = tx.init(params)
-    return Run(jax.jit(step, donate_argnums=(0, 1)), (params, state), *constants, state=state)
+    return Run(jit(step, donate_argnums=(0, 1)), (params, state), *constants, state=state)
 
 
 def _masked_adamw(job):
@@ -127,32 +127,21 @@ def _params(job, **options):
     }
 
 
-def ours(job, **options):
+def ours(job, jit=hp.jit, **options):
     """Every leaf is a Param, in the stock loop."""
-    return _stock_loop(job.loss, hp.optimizer(ADAMW), _params(job, **options), job.batch)
+    return _stock_loop(job.loss, hp.optimizer(ADAMW), _params(job, **options), job.batch, jit=jit)
 
 
 def ours_compact(job):
     """Compact storage for the parameters that have a mask."""
     params = hp.wrap(_params(job), list(job.masks), storage="compact")
-    return _stock_loop(job.loss, hp.optimizer(ADAMW), params, job.batch)
+    return _stock_loop(job.loss, hp.optimizer(ADAMW), params, job.batch, jit=hp.jit)
 
 
 def ours_on_frozen(job):
     """As `hp.freeze` leaves a tree: only the frozen leaves are Params."""
-    return _stock_loop(job.loss, hp.optimizer(ADAMW), hp.freeze(_arrays(job), sorted(job.frozen)), job.batch)
-
-
-def ours_flattened(job):
-    """The same program as `ours`, called on a list of leaves: what is left without the pytree work."""
-    run = ours(job)
-    leaves, treedef = jax.tree.flatten(run.carry)
-
-    def step(leaves, batch):
-        value, *carry = run.step(*treedef.unflatten(leaves), batch)
-        return value, jax.tree.leaves(carry)
-
-    return Run(jax.jit(step, donate_argnums=0), (leaves,), job.batch, state=run.carry[1])
+    params = hp.freeze(_arrays(job), sorted(job.frozen))
+    return _stock_loop(job.loss, hp.optimizer(ADAMW), params, job.batch, jit=hp.jit)
 
 
 def ours_in_place(job):

@@ -1,18 +1,16 @@
 """What `hp.specialize` saves in whole AdamW steps of stock models, against hand-written JAX and the peers.
 
-Run all jobs with `make bench`, or some with `python -m benchmarks.specialized stack table`.
+`make bench` runs all jobs but `compiling`. Run some with `python -m benchmarks.specialized stack table`.
 """
 
-import platform
-import sys
 import time
 
 import jax
 import numpy as np
 
+from benchmarks import adapter_jobs
 from benchmarks import specialized_jobs as jobs
-from benchmarks.contenders import Run
-from benchmarks.timing import interleaved, print_table
+from benchmarks.timing import interleaved, print_table, run_jobs
 
 
 def megabytes(tree):
@@ -21,32 +19,32 @@ def megabytes(tree):
 
 def compiled(step):
     """The step as a `Run`, and the seconds that it took to trace and to compile."""
-    state = step.tx.init(step.params)
     start = time.perf_counter()
-    lowered = jax.jit(step.__call__, donate_argnums=(0, 1)).lower(step.params, state, *step.constants)
+    lowered = step.lowered()
     middle = time.perf_counter()
-    run = Run(lowered.compile(), (step.params, state), *step.constants, state=state)
-    return run, middle - start, time.perf_counter() - middle
+    return step.run(lowered.compile()), middle - start, time.perf_counter() - middle
 
 
-def compare(title, makers, rounds=15):
+def compare(title, makers, rounds=15, tolerance=1e-2):
+    """The first maker is the baseline. The bytes that a step writes are those of its results, without donation."""
     runs, figures, losses = {}, {}, {}
     for name, make in makers.items():
         step = make()
-        weights = megabytes((step.params, step.constants[:-1]))
+        weights = megabytes(step.weights)
         runs[name], *seconds = compiled(step)
-        program, losses[name] = runs[name].step, float(runs[name]())
-        temporary = program.memory_analysis().temp_size_in_bytes / 1e6
-        flops = program.cost_analysis()["flops"] / 1e9
-        figures[name] = (flops, temporary, weights, runs[name].state_bytes / 1e6, sum(seconds))
-    np.testing.assert_allclose([*losses.values()], losses["by hand"], rtol=1e-2, err_msg=f"they disagree: {losses}")
+        memory, losses[name] = runs[name].step.memory_analysis(), float(runs[name]())
+        sizes = memory.temp_size_in_bytes / 1e6, memory.output_size_in_bytes / 1e6, weights
+        flops = runs[name].step.cost_analysis()["flops"] / 1e9
+        figures[name] = (flops, *sizes, runs[name].state_bytes / 1e6, sum(seconds))
+    baseline = next(iter(makers))
+    np.testing.assert_allclose([*losses.values()], losses[baseline], tolerance, err_msg=f"they disagree: {losses}")
     times = interleaved(runs, rounds=rounds)
     print(f"### {title}\n")
-    header = ["GFLOP", "temporaries (MB)", "weights (MB)", "optimizer state (MB)", "trace and compile (s)"]
+    sizes = (f"{name} (MB)" for name in ("temporaries", "written", "weights", "optimizer state"))
     print_table(
-        ["", "ratio", "step (ms)", *header],
+        ["", "ratio", "time (ms)", "GFLOP", *sizes, "trace and compile (s)"],
         [
-            [name, f"{t / times['by hand']:.2f}", f"{t * 1e3:.1f}", *(f"{x:.2f}" for x in figures[name])]
+            [name, f"{t / times[baseline]:.2f}", f"{t * 1e3:.1f}", *(f"{x:.3g}" for x in figures[name])]
             for name, t in times.items()
         ],
     )
@@ -58,6 +56,28 @@ def stack():
 
 def adapters():
     compare("Rank 8 on six layers of 1024²", jobs.adapters(), rounds=11)
+
+
+def quantized():
+    compare("The same on a quantized base", jobs.adapters(is_quantized=True), rounds=11)
+
+
+def scaled():
+    compare("Rank 8 on six layers of 1024², each `x @ (w * 0.1)`", adapter_jobs.scaled(), rounds=11)
+
+
+def dora():
+    compare("DoRA of rank 8 on six layers of 1024²", adapter_jobs.dora(), rounds=11)
+
+
+def experts():
+    title = "Rank 8 on 16 experts under `ragged_dot` (a CPU multiplies each token with every expert)"
+    compare(title, adapter_jobs.experts(), rounds=11)
+
+
+def generation():
+    title = "16 tokens for 8 sequences with a cache, int8 and rank 8 (XLA counts the FLOPs of one token)"
+    compare(title, adapter_jobs.generation(), rounds=7)
 
 
 def table():
@@ -79,11 +99,5 @@ def compiling():
     print_table(["", "layers", "ratio", "trace (s)", "compile (s)", "by hand: trace (s)", "compile (s)"], rows)
 
 
-JOBS = {job.__name__: job for job in (stack, adapters, table, compiling)}
-
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - JOBS.keys():
-        sys.exit(f"There is no job {unknown.pop()!r}. The jobs are {', '.join(JOBS)}.")
-    print(f"Python {platform.python_version()}, jax {jax.__version__}, {jax.devices()[0].device_kind}\n")
-    for name in sys.argv[1:] or JOBS:
-        JOBS[name]()
+    run_jobs([stack, adapters, quantized, scaled, dora, experts, generation, table], on_request=[compiling])

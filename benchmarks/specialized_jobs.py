@@ -1,6 +1,6 @@
 """The jobs of `benchmarks.specialized`: stock linen and NNX models, each beside the same training written by hand.
 
-A job is a dict from a contender's name to a function that makes its `Step`. The first is the hand-written limit.
+A job is a dict from a contender's name to a function that makes its `Step` or `Call`. The first is the baseline.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ import qwix
 from flax import nnx
 
 import hijax_params as hp
-from benchmarks.contenders import ADAMW, normal
+from benchmarks.contenders import ADAMW, Run, normal
 
 TOKENS, RANK = 256, 8
 KEY = jax.random.key(0)
@@ -30,6 +30,18 @@ class Step:
     params: object
     constants: tuple
     tx: optax.GradientTransformation = ADAMW
+    jit: Callable = jax.jit
+
+    @property
+    def weights(self):
+        return self.params, self.constants[:-1]
+
+    def lowered(self):
+        self.state = self.tx.init(self.params)
+        return self.jit(self.__call__, donate_argnums=(0, 1)).lower(self.params, self.state, *self.constants)
+
+    def run(self, program):
+        return Run(program, (self.params, self.state), *self.constants, state=self.state)
 
     def __call__(self, params, state, *constants):
         value, grads = jax.value_and_grad(self.loss)(params, *constants)
@@ -37,8 +49,22 @@ class Step:
         return value, optax.apply_updates(params, updates), state
 
 
-def ours(loss, params, batch):
-    return Step(loss, params, (batch,), hp.optimizer(ADAMW))
+@dataclasses.dataclass
+class Call:
+    """A function that trains nothing, and returns a scalar."""
+
+    function: Callable
+    weights: tuple
+
+    def lowered(self):
+        return jax.jit(lambda *weights: (self.function(*weights),)).lower(*self.weights)
+
+    def run(self, program):
+        return Run(program, (), *self.weights, state=())
+
+
+def ours(loss, params, batch, jit=hp.jit):
+    return Step(loss, params, (batch,), hp.optimizer(ADAMW), jit)
 
 
 def squared_error(apply):
@@ -136,7 +162,7 @@ class NNXMLP(nnx.Module):
         return x
 
 
-def adapters(layers=6, width=1024):
+def adapters(layers=6, width=1024, is_quantized=False):
     kernels = [normal(i, width, width, scale=width**-0.5 / 4) for i in range(layers)]
     batch, model = regression(width), LinenMLP(layers)
     loss = squared_error(lambda params, x: model.apply({"params": params}, x))
@@ -179,18 +205,26 @@ def adapters(layers=6, width=1024):
             lambda f, base, batch: loss({name: f[name] | base[name] for name in f}, batch), factors, (base, batch)
         )
 
+    def on_codes(dtype):
+        return ours(hp.specialize(loss), adapt(hp.quantize(stock(), "*", dtype=dtype)), batch)
+
+    if is_quantized:
+        return {
+            "by hand, float32 base": by_hand,
+            "specialized, float8": lambda: on_codes(jnp.float8_e4m3fn),
+            "specialized, int8": lambda: on_codes(jnp.int8),
+            "specialized, NF4": lambda: on_codes("nf4"),
+            "qwix, int8": lambda: with_qwix(weight_qtype=jnp.int8, tile_size=32),
+            "qwix, NF4": lambda: with_qwix(weight_qtype="nf4", tile_size=32),
+        }
     return {
         "by hand": by_hand,
         "specialized, linen": lambda: ours(hp.specialize(loss), adapt(stock()), batch),
         "specialized, NNX": with_nnx,
+        "specialized, jax.jit": lambda: ours(hp.specialize(loss), adapt(stock()), batch, jax.jit),
         "not specialized": lambda: ours(lambda p, b: loss(hp.unwrap(p), b), adapt(stock()), batch),
         "qwix": with_qwix,
         "nnx.LoRALinear": with_nnx_lora,
-        "specialized, 8-bit base": lambda: ours(hp.specialize(loss), adapt(hp.quantize(stock(), "*")), batch),
-        "not specialized, 8-bit base": lambda: ours(
-            lambda p, b: loss(hp.unwrap(p), b), adapt(hp.quantize(stock(), "*")), batch
-        ),
-        "qwix, 8-bit base": lambda: with_qwix(weight_qtype=jnp.float8_e4m3fn, tile_size=32),
     }
 
 

@@ -1,7 +1,9 @@
 """Timing for all benchmarks. Contenders take turns in one process, so a ratio of two survives a noisy machine."""
 
+import platform
 import random
 import statistics
+import sys
 import time
 
 import jax
@@ -34,3 +36,13 @@ def print_table(header, rows):
     for cells in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, cells)) + " |")
     print(flush=True)
+
+
+def run_jobs(jobs, on_request=()):
+    """Run the functions that the command line names, or else all of `jobs`."""
+    by_name = {job.__name__: job for job in (*jobs, *on_request)}
+    if unknown := set(sys.argv[1:]) - by_name.keys():
+        sys.exit(f"There is no job {unknown.pop()!r}. The jobs are {', '.join(by_name)}.")
+    print(f"Python {platform.python_version()}, jax {jax.__version__}, {jax.devices()[0].device_kind}\n")
+    for job in [by_name[name] for name in sys.argv[1:]] or jobs:
+        job()

@@ -1,13 +1,11 @@
 """What a training step costs, against hand-partitioned JAX and three peers.
 
-Run all jobs with `make bench`, or some with `python -m benchmarks.training overhead rows`.
+`make bench` runs all jobs but `storages` and `compilation`. Choose with `python -m benchmarks.training rows pruned`.
 """
 
 import dataclasses
 import functools
-import platform
 import statistics
-import sys
 import time
 
 import jax
@@ -16,7 +14,7 @@ import numpy as np
 
 from benchmarks import contenders
 from benchmarks.contenders import Job, normal
-from benchmarks.timing import interleaved, print_table
+from benchmarks.timing import interleaved, print_table, run_jobs
 
 PEERS = {"optax": contenders.with_optax, "Equinox": contenders.with_equinox, "NNX": contenders.with_nnx}
 
@@ -70,9 +68,9 @@ def overhead():
     ours = {
         "ours": contenders.ours,
         "ours, Params on frozen leaves only": contenders.ours_on_frozen,
-        "ours, flattened once": contenders.ours_flattened,
+        "ours, under jax.jit": functools.partial(contenders.ours, jit=jax.jit),
     }
-    compare("200 parameters of 8x8, half frozen", everyone(job, **ours), rounds=301, calls=10)
+    compare("200 parameters of 8x8, half frozen", everyone(job, **ours), rounds=151, calls=10)
 
 
 def storages():
@@ -160,11 +158,5 @@ def compilation(sizes=(500, 2000), repeats=2):
     print_table(["parameters", *makers], table)
 
 
-JOBS = {job.__name__: job for job in (overhead, storages, frozen_body, rows, pruned, compilation)}
-
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - JOBS.keys():
-        sys.exit(f"There is no job {unknown.pop()!r}. The jobs are {', '.join(JOBS)}.")
-    print(f"Python {platform.python_version()}, jax {jax.__version__}, {jax.devices()[0].device_kind}\n")
-    for name in sys.argv[1:] or JOBS:
-        JOBS[name]()
+    run_jobs([overhead, frozen_body, rows, pruned], on_request=[storages, compilation])

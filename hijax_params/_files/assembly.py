@@ -11,16 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.tracing import Tracer
-from .._jax.types import Shape, T
+from .._jax.types import Shape
 from .._param import Derived, Edits, Param, Tie, raw_for, rules_of, with_parts
 from .._trees import paths as _paths
-from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ..derived._lora import initial_factors, key_for
+from ..derived._lora import key_for
 from ..derived._quantize import is_split_like
 from .pytrees import is_key_array
 from .tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
-from .weights import Links, Weight, has_formula, is_abstract
+from .weights import Weight, has_formula, is_abstract
 
 Pieces = Mapping[Shape, Tensor]  # by their index in the stack
 
@@ -104,13 +103,6 @@ class Assembler:
                 raise ValueError(f"its part {name!r} is only a shape, and the source's value does not give it numbers.")
         return with_parts(leaf.fn, parts)
 
-    def started(self, factor: Site, adapted: Site, key: jax.Array) -> object:
-        """An abstract factor of an adapter, with the numbers that `lora` would give it."""
-        leaf, name = adapted.leaf, factor.path.rpartition("/")[2]
-        shapes = leaf.shape, leaf.parts["a"].shape
-        fresh = initial_factors(leaf.fn.axes(*shapes), leaf, leaf.fn.rank(*shapes), key_for(key, adapted.path))
-        return self.put(factor.leaf, fresh[name].astype(factor.leaf.dtype))
-
     def started_state(self, weight: Weight, key: jax.Array) -> object:
         """An abstract counter starts at zero, and abstract random keys follow from `key` and their path."""
         if not is_key_array(weight.leaf):
@@ -118,36 +110,6 @@ class Assembler:
         data = jax.eval_shape(jax.random.key_data, weight.leaf)
         bits = jax.random.bits(key_for(key, weight.site.path), data.shape, data.dtype)
         return self.put(weight.leaf, jax.random.wrap_key_data(bits, dtype=weight.leaf.dtype))
-
-
-def has_starting_length(adapted: Site, sites: Sites[T]) -> jax.Array | bool:
-    """Whether nothing of a DoRA adapter has trained, as far as the tree has numbers to tell."""
-    length, b = (adapted.leaf.parts[name] for name in ("length", "b"))
-    if is_abstract(length) or is_abstract(b):
-        return True
-    if any(is_abstract(source.leaf) for source in Reader(sites).sources(adapted)):
-        return ~b.value.any()
-    return ~b.value.any() & jnp.allclose(length.value, _starting_length(adapted, sites), atol=0)
-
-
-def with_starting_lengths(tree: T, chosen: Mapping[str, jax.Array | bool]) -> T:
-    """Start the chosen DoRA adapters again from their bases. With the lengths of another base they would change it."""
-    sites = Sites(tree)
-    adapted = {parts["length"]: site for site, parts in Links(sites).parts.items() if site.path in chosen}
-    with Edits() as edits:
-
-        def restarted(length: Site) -> object:
-            new, is_chosen = _starting_length(adapted[length], sites), chosen[adapted[length].path]
-            new = new if is_chosen is True else jnp.where(is_chosen, new, length.leaf.value)
-            return Assembler(True, edits).put(length.leaf, new.astype(length.leaf.dtype))
-
-        return sites.map(restarted, adapted)
-
-
-def _starting_length(adapted: Site, sites: Sites[T]) -> jax.Array:
-    parts = (site for site in (*sites.all, *sites.derived) if site.owner is adapted)
-    values = {site.path.rpartition("/")[2]: Reader(sites).value(site) for site in parts}
-    return adapted.leaf.fn.starting_length(**{name: x for name, x in values.items() if name != "length"})
 
 
 def assembled(weight: Weight, pieces: Pieces, cast: bool) -> Array:

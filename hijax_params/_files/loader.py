@@ -7,25 +7,24 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.tracing import Tracer
 from .._jax.types import Shape, T
 from .._param import Derived, Edits, Tie
 from .._trees import frameworks
 from .._trees.sites import Site
 from ..derived import Lora
-from . import assembly, safetensors
+from . import adapted, assembly, safetensors
 from .errors import listing
 from .layout import Layout, dotted
 from .pytrees import NUMBERS
-from .tensors import Array, Tensor, to_host
-from .weights import Links, Values, Weight, has_formula, has_trained_adapter, is_abstract, weights_of
+from .tensors import Tensor
+from .weights import Links, Weight, has_formula, has_trained_adapter, is_abstract, weights_of
 
 Keep = Callable[[Weight, assembly.Pieces], Derived | None]  # gives a leaf that takes the place of the tree's, or None
 
@@ -84,7 +83,7 @@ class Loader(Generic[T]):
             is_in_parts = home.identity not in identities and any(part.identity in identities for part in below)
             if below and (is_in_parts or any(part in self.given for part in below) or not assembly.takes_value(home)):
                 return [path for part in self.links.parts[site].values() for path in lacking(part)]
-            if has_formula(home.leaf, Tie) or (home is not site and home not in below):  # it is asked for there
+            if has_formula(home.leaf, Tie) or (home is not site and home not in below):  # a tie: its target is listed
                 return []
             return [path for index, path in self.weights[site].pieces.items() if (home.identity, index) not in has]
 
@@ -132,25 +131,20 @@ class Loader(Generic[T]):
                 self._require_tied(site, named)
             else:
                 chosen[weight.site] = weight, self.given[site]
-        factors = {
-            part: site
-            for site in self.layout.sites.derived
-            for name, part in self.links.parts[site].items()
-            if has_formula(site.leaf, Lora) and name in ("a", "b") and is_abstract(part.leaf) and part not in chosen
-        }
+        factors = {site for site in adapted.abstract_factors(self.links) if site not in chosen}
         state = [
             site
             for site, weight in self.weights.items()
             if isinstance(weight.leaf, jax.ShapeDtypeStruct) and not weight.is_weight and site not in chosen
         ]
         key = jax.random.key(0) if key is None else key
-        untrained = self._untrained_lengths(chosen)
+        untrained = adapted.untrained_lengths(self.layout.sites, self.links, chosen)
         with Edits() as edits:
             assembler = assembly.Assembler(self.cast, edits)
 
             def loaded(site: Site) -> object:
                 if site in factors:
-                    return assembler.started(site, factors[site], key)
+                    return assembler.put(site.leaf, adapted.initial_factor(site, key))
                 if site not in chosen:
                     return assembler.started_state(self.weights[site], key)
                 weight, pieces = chosen[site]
@@ -164,38 +158,17 @@ class Loader(Generic[T]):
                 return assembler.filled(weight, pieces)
 
             tree = self.layout.sites.map(loaded, [*chosen, *factors, *state])
-        return frameworks.linked(assembly.with_starting_lengths(tree, untrained) if untrained else tree)
-
-    def _untrained_lengths(self, chosen: Container[Site]) -> dict[str, jax.Array | bool]:
-        """By path, whether each DoRA weight that gets a new base still has the length that it started with."""
-        found: dict[str, jax.Array | bool] = {}
-        for site, parts in self.links.parts.items():
-            if has_formula(site.leaf, Lora) and "length" in parts and parts["length"] not in chosen:
-                base = self.links.home(site)
-                if base in chosen or has_formula(base.leaf, Tie):
-                    found[site.path] = assembly.has_starting_length(site, self.layout.sites)
-        return found
+        return frameworks.linked(adapted.with_starting_lengths(tree, untrained) if untrained else tree)
 
     def _refuse_merged(self, site: Site) -> None:
-        """A tensor for an adapted weight becomes its base, so it must not include the adapter's change already."""
-        adapted = self.links.untied(site)
-        if not has_trained_adapter(adapted.leaf):
+        if not has_trained_adapter(self.links.untied(site).leaf):
             return
-        weight, base = self.weights[site], self._at_home(site)
-        has_base = not any(isinstance(x, jax.ShapeDtypeStruct | Tracer) for x in jax.tree.leaves(adapted.leaf))
-        values = [(x, Values(self.layout.sites)) for x in (base, weight)]
-        for index, tensor in self.given[site].items():
-            is_merged = tensor.is_merged
-            if has_base and not isinstance(given := tensor.fetch(), Tracer):
-                given = weight.axes.to_piece(to_host(given))
-                from_base, from_merged = (_distance(given, its.piece(x, index)) for x, its in values)
-                is_merged = from_base > 0 if is_merged else from_merged < from_base / 2
-            if is_merged:
-                raise ValueError(
-                    f"{site.path!r} has a trained adapter, and the source's weight has an adapter's change merged in, "
-                    "which would then count twice. Load it into hp.without_adapters(tree). If it is meant as a new "
-                    "base, load the adapter after it."
-                )
+        if adapted.are_merged(self.given[site], self.weights[site], self._at_home(site), self.layout.sites):
+            raise ValueError(
+                f"{site.path!r} has a trained adapter, and the source's weight has an adapter's change merged in, "
+                "which would then count twice. Load it into hp.without_adapters(tree). If it is meant as a new "
+                "base, load the adapter after it."
+            )
 
     def _require_equal(self, a: Site, b: Site) -> None:
         for index, tensor in self.given[b].items():
@@ -222,10 +195,3 @@ class Loader(Generic[T]):
             f"{site.path!r} is tied to {target.path!r}, but the source's does not follow from the source's "
             f"{target.path!r}. Skip it with rename=, or give it numbers of its own with hp.merge."
         )
-
-
-def _distance(given: Array, ours: np.ndarray) -> float:
-    """The norm of the difference, once `ours` is rounded as `given` was."""
-    wide = np.complex64 if jnp.iscomplexobj(ours) else np.float32
-    with np.errstate(all="ignore"):
-        return float(np.linalg.norm(given.astype(wide) - ours.astype(given.dtype).astype(wide)))

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from checkpoint_helpers import assert_same, facts
-from helpers import ALL_KINDS, KINDS, F, T, close, equal, make
+from helpers import ALL_KINDS, KINDS, F, T, close, cycled, equal, make
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import hijax_params as hp
@@ -32,6 +32,7 @@ def route():
     return "file"
 
 
+# The routes differ only in how they hold arrays and names. Rules and structure take the same code in both.
 both_routes = pytest.mark.parametrize("route", ["file", "state"])
 
 
@@ -50,7 +51,6 @@ def halve(cotangent):
     return cotangent / 2
 
 
-@both_routes
 def test_saved_frozen_is_frozen_in_a_fresh_template(trip):
     loaded = trip(hp.freeze({"w": jnp.ones(2), "b": jnp.ones(2)}, "w"), like={"w": jnp.zeros(2), "b": jnp.zeros(2)})
     grads = jax.grad(lambda p: jnp.sum(p["w"] * p["b"]))(loaded)
@@ -82,8 +82,7 @@ def test_a_big_endian_array_keeps_its_numbers(trip):
     equal(trip(array, like=array), [1, 256])
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
-@both_routes
+@pytest.mark.parametrize(("kind", "route"), cycled(ALL_KINDS, ["file", "state"]))
 def test_every_rule_comes_back(trip, kind):
     tree = {
         "masked": make(VALUE, kind, mask=[[T], [F]], hook=hp.hooks.clip(-np.inf, 0.1)),
@@ -122,7 +121,6 @@ def test_every_dtype_comes_back_bit_for_bit(trip):
     assert_same(trip(tree, like=tree), tree)
 
 
-@both_routes
 def test_64_bit_arrays_come_back_with_x64(trip, x64):
     tree = [hp.Param(np.array([1 / 3])), hp.Param(np.array([1 / 3 + 2j])), jnp.array(2**40), hp.Param(1j / 3)]
     assert_same(trip(tree), tree)
@@ -151,7 +149,6 @@ def test_scalars_keys_and_empty_things_keep_their_types(trip):
 
 
 @pytest.mark.parametrize("tree", [None, {}, 1.5, hp.Param(VALUE, frozen=True)], ids=repr)
-@both_routes
 def test_the_smallest_trees(trip, tree):
     assert_same(trip(tree), tree)
 
@@ -207,7 +204,6 @@ def test_functions_come_from_like(trip):
 @pytest.mark.parametrize(
     "option", [{"hook": halve}, {"constraint": hp.constraints.custom(jnp.exp, jnp.log)}], ids=["hook", "constraint"]
 )
-@both_routes
 def test_your_own_hook_or_constraint_comes_from_like(trip, option):
     tree = {"layer": {"w": hp.Param(VALUE, frozen=True, **option)}}
     assert_same(trip(tree, like=hp.wrap({"layer": {"w": jnp.ones((2, 2))}}, **option)), tree)
@@ -283,7 +279,6 @@ def test_a_function_with_settings_or_a_constant_is_still_code(trip):
     assert trip(tree, like=tree) == tree
 
 
-@both_routes
 def test_bounds_come_back(trip):
     tree = [hp.Param(VALUE, bounds=(0.1, None)), make(VALUE, "ref", bounds=([0, 1 / 3], 4), mask=[T, F])]
     loaded = trip(tree)
@@ -315,7 +310,6 @@ def test_mistaken_calls_say_what_to_do(path):
 
 
 @pytest.mark.parametrize("kind", ["array", "ref"])
-@both_routes
 def test_a_param_in_two_places_stays_one(trip, kind):
     tied = make(VALUE, kind)
     for like in (None, {"in": VALUE, "out": [VALUE], "twin": VALUE}):

@@ -222,6 +222,7 @@ def test_merged_weights_do_not_count_an_adapters_change_twice(path, tmp_path):
             hp.load_weights(target, source, cast=True)
     close(hp.load_weights(adapted({"w": V}), path)["w"].value, tree["w"].value)
     equal(hp.load_weights(tree, {"w": V})["w"].parts["base"].value, V)
+    equal(jax.jit(lambda: hp.load_weights(tree, {"w": V}))()["w"].parts["base"].value, V)
     # The next adapter may start from the merged weights, and get them again.
     again = trained(adapted(hp.load(path)))
     assert_same(hp.load_weights(again, path), again)

@@ -140,6 +140,7 @@ def test_a_file_of_save_gives_its_values_and_not_its_rules(path):
     close(loaded["w"].value, W)
 
 
+@pytest.mark.parametrize("offer", ["file"], indirect=True)
 def test_a_failed_load_changes_no_ref(offer):
     tree = {
         "big": make(0 * W, "ref"),

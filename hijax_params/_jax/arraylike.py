@@ -39,11 +39,18 @@ def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
     return lambda self, other: function(read(other), read(self))
 
 
+def _power(self: object, exponent: object) -> Any:
+    """Solvers that are built on Equinox write `tree ** ω` to compute with a tree's leaves, and must get the tree."""
+    exponent = read(exponent)
+    return read(self) ** exponent if hasattr(exponent, "dtype") or np.isscalar(exponent) else NotImplemented
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _forward(getattr(operator, name)) for name in _ARITHMETIC},
     **{f"r{name}": _reflected(getattr(operator, name)) for name in _ARITHMETIC},
     **{name: _forward(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs")},
     **{kind.__name__: _forward(kind) for kind in (bool, int, float, complex, round, divmod)},
+    "pow": _power,
     "rdivmod": _reflected(divmod),
     "getitem": _forward(operator.getitem),
 }

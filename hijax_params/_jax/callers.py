@@ -1,23 +1,16 @@
-"""Who is calling: the one file that reads the call stack.
+"""Who is flattening a Param: the one file that reads the call stack.
 
-The pytree protocol does not say who flattens a node or why, and some Params must answer differently. One with only a
-flag or a static mask never asks.
+The pytree protocol does not say who flattens a node, and in these cases the answer must differ:
 
-| who flattens | who asks | why |
+| who asks | about | why |
 |---|---|---|
-| JAX itself, Equinox, `jax.tree.reduce` | hijax storage | they refuse a hijax value, skip it, or have no use for it |
-| `jax.tree.map` | dynamic masks | its function must move a mask, and must not compute with it |
-| `jax.tree.reduce`, optax's projections | dynamic masks | a mask is in no minimum, count or sum |
-| `jax.tree.map` | hijax storage, with a hook | the result has the hook, which must not run twice |
-| `optax.apply_updates` | dynamic masks | it only adds, which saves finding that out |
-| `eqx.tree_at` | dynamic masks | it moves no entry, and raises unless a map meets the very leaves of a flattening |
-| `optax.apply_updates` | bounds, and the updates of `hp.optimizer` | a sum misses a bound, flushes a subnormal |
-| `jax.grad` or a Jacobian | ref storage | JAX refuses a Ref in words that do not mention `Trainer` |
-| `stop_gradient`, collectives | ref storage | they map over leaves, and would skip or refuse a Ref |
-| `jit` | a tie from `unravel` | `jnp.sin` and its like must get the value |
-| `custom_jvp`, `custom_vjp`, `associative_scan` | hooks, constraints, Refs, Derived | code for arrays needs `.value` |
+| hooks, constraints, Derived, Refs | `custom_jvp`, `custom_vjp`, `associative_scan` | code for arrays needs `.value` |
+| hijax storage | JAX itself, Equinox, `jax.tree.reduce` | they refuse a hijax value, skip it, or have no use for it |
+| hijax storage, with a hook | `jax.tree.map` | the result has the hook, which must not run twice |
+| ref storage | `jax.grad` or a Jacobian | JAX refuses a Ref in words that do not mention `Trainer` |
+| ref storage | `stop_gradient`, collectives | they map over leaves, and would skip or refuse a Ref |
 
-The first question runs each of these on a probe. If this JAX answers otherwise, every question raises.
+The first question runs these callers on a probe. If this JAX answers otherwise, every question raises.
 """
 
 from __future__ import annotations
@@ -31,26 +24,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.scipy.sparse.linalg
-import optax
-from jax._src import api, hijax, pjit
-from jax.flatten_util import ravel_pytree
 
 from .tracing import JAX_VERSION
 
 _OURS = ("hijax_params._jax", "hijax_params._storage", "hijax_params._param")
-_INSIDE = ("jax._src.", *_OURS)
 _TREE_UTILITIES = ("jax._src.tree_util", "jax._src.tree", "jax._src.flattree")
 _DERIVATIVES = ("value_and_grad_f", "jacfun")
-_CUSTOM = (jax.custom_jvp, jax.custom_vjp, hijax.custom_vjp3, getattr(hijax, "custom_jvp3", jax.custom_jvp))
-_READERS = {inspect.unwrap(f).__code__ for f in (jax.lax.associative_scan, *(kind.__call__ for kind in _CUSTOM))}
+_RULE_SETTERS = (
+    "defjvp",
+    "defvjp",
+)  # JAX's flags change the class of a custom derivative, but it keeps these
+_ASSOCIATIVE_SCAN = inspect.unwrap(jax.lax.associative_scan).__code__
 _LEAFWISE = {f.__globals__["__name__"] for f in (inspect.unwrap(jax.lax.stop_gradient), inspect.unwrap(jax.lax.psum))}
 _CONSTRAIN = inspect.unwrap(jax.lax.with_sharding_constraint).__code__
-_MAPS = {
-    f.__code__ for f in (jax.tree.map, jax.tree.map_with_path, jax.tree_util.tree_map, jax.tree_util.tree_map_with_path)
-}
-_REDUCERS = {f.__code__ for f in (jax.tree_util.tree_reduce, jax.tree_util.tree_all)}
-_JIT = pjit.__name__
-_SOLVERS = jax.scipy.sparse.linalg.cg.__globals__["__name__"]
+_MAPS = ("map", "map_with_path", "tree_map", "tree_map_with_path")
+_REDUCERS = ("tree_reduce", "tree_all")
+_SOLVERS = inspect.unwrap(jax.scipy.sparse.linalg.cg).__globals__["__name__"]
 
 
 class Caller(NamedTuple):
@@ -65,57 +54,40 @@ class Caller(NamedTuple):
         return bool(self.chain)
 
     @property
-    def is_equinox(self) -> bool:
-        return _module(self.frame).startswith("equinox.")
+    def refuses_hijax(self) -> bool:
+        """Whether it is JAX, Equinox or a reduction over all leaves."""
+        is_reduction = len(self.utilities) > 1 and self.utilities[1].f_code.co_name in _REDUCERS
+        return self.is_jax or is_reduction or _module(self.frame).startswith("equinox.")
 
     @property
     def is_derivative(self) -> bool:
         return self.is_jax and self.frame.f_code.co_name in _DERIVATIVES
 
     @property
-    def needs_arrays(self) -> bool:
+    def is_leafwise_primitive(self) -> bool:
         """Whether it is one of JAX's functions that apply a primitive to each leaf."""
         return _module(self.frame) in _LEAFWISE or self.frame.f_code is _CONSTRAIN
 
     @property
     def is_map(self) -> bool:
         """Whether a map that may compute is taking its own trees apart. JAX's do not compute, except in its solvers."""
-        if not self.utilities or self.utilities[-1].f_code not in _MAPS:
+        if not self.utilities or self.utilities[-1].f_code.co_name not in _MAPS:
             return False
-        is_mapped_function = any(
-            frame.f_code.co_name == "<genexpr>" for frame in self.utilities
-        )  # one in C++, as jit is
+        # A mapped function that is written in C++, as jit is, leaves no frame between the map's loop and this call.
+        is_mapped_function = any(frame.f_code.co_name == "<genexpr>" for frame in self.utilities)
         return not is_mapped_function and (not self.is_jax or _module(self.frame) == _SOLVERS)
 
-    @property
-    def wants_numbers(self) -> bool:
-        """Whether it takes all leaves for one vector, and never matches them with those of another flattening."""
-        if self.frame.f_code is ravel_pytree.__code__:  # not for Lineax, which counts the leaves as well
-            return _module(self.chain[-1].f_back or self.frame).startswith("optax.")
-        return not self.is_jax and len(self.utilities) > 1 and self.utilities[1].f_code in _REDUCERS
+    def custom_derivative(self) -> tuple[Any, tuple[object, ...]] | None:
+        """The function with a custom derivative that is being called, and its arguments.
 
-    @property
-    def only_computes(self) -> bool:
-        """Whether it is `jit` or a custom derivative, and no other transform. In C++, `jit` leaves no frame."""
-        modules = set(map(_module, self.chain))
-        return (
-            (_JIT in modules or bool(self.reader())) and api.__name__ not in modules if modules else not self.utilities
-        )
-
-    @property
-    def is_apply_updates(self) -> bool:
-        return self.frame.f_code is optax.apply_updates.__code__
-
-    @property
-    def moves_no_entry(self) -> bool:
-        return self.is_apply_updates or (self.is_equinox and self.frame.f_code.co_name == "tree_at")
-
-    def reader(self) -> tuple[Any, tuple[object, ...]] | None:
-        """The custom derivative that is being called, or None for `associative_scan`, and its arguments."""
+        The function is None for `associative_scan`, which always computes with arrays.
+        """
         for frame in self.chain:
-            if frame.f_code in _READERS:
-                variables = frame.f_locals
-                return (variables["self"], variables["args"]) if "self" in variables else (None, (variables["elems"],))
+            if frame.f_code is _ASSOCIATIVE_SCAN:
+                return None, (frame.f_locals["elems"],)
+            called = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+            if any(hasattr(type(called), name) for name in _RULE_SETTERS):
+                return called, frame.f_locals["args"]
         return None
 
 
@@ -124,24 +96,10 @@ def flattener() -> Caller:
     if surprise := _first_surprise():
         raise NotImplementedError(
             f"hijax_params cannot tell who flattens a Param under jax {JAX_VERSION}: it does not recognise {surprise}. "
-            'Hooks, constraints, dynamic masks, Derived and the "hijax" and "ref" storages need that. Upgrade '
-            "hijax_params, or install an earlier jax. Flags and static masks work as they are."
+            'Hooks, constraints, Derived and the "hijax" and "ref" storages need that. Upgrade hijax_params, or '
+            "install an earlier jax. Flags, masks and bounds work as they are."
         )
     return _flattener()
-
-
-def is_dispatch() -> bool:
-    """Whether JAX's C++ called the function that asks straight from outside code, as each call of a jitted step does.
-
-    It is cheaper than `flattener`, which would find neither a utility nor a chain.
-    """
-    caller = sys._getframe(1).f_back
-    return caller is not None and not (_module(caller).startswith(_INSIDE) or _first_surprise())
-
-
-def is_apply_updates() -> bool:
-    """The one question that never raises, because a wrong "no" only costs a rounding."""
-    return _flattener().is_apply_updates
 
 
 def _module(frame: FrameType) -> str:
@@ -182,20 +140,17 @@ def _first_surprise() -> str | None:
     reverse.defvjp(lambda x: (x, None), lambda _, g: (g,))
     probe = _Probe()
 
-    def is_read(caller: Caller) -> bool:
-        return (call := caller.reader()) is not None and call[1][0] is probe
+    def is_custom(caller: Caller) -> bool:
+        return (call := caller.custom_derivative()) is not None and call[1][0] is probe
 
     checks: dict[str, tuple[Callable[..., object], Callable[[Caller], bool]]] = {
         "jax.tree.leaves": (jax.tree.leaves, lambda caller: not (caller.is_jax or caller.is_map)),
         "jax.tree.map": (functools.partial(jax.tree.map, id), lambda caller: caller.is_map and not caller.is_jax),
-        "jax.tree.reduce": (functools.partial(jax.tree.reduce, max), lambda caller: caller.wants_numbers),
-        "apply_updates": (functools.partial(optax.apply_updates, updates=0), lambda caller: caller.is_apply_updates),
         "jax.vmap": (jax.vmap(id), lambda caller: caller.is_jax and not (caller.is_derivative or caller.is_map)),
-        "jax.grad": (jax.grad(id), lambda caller: caller.is_derivative),
-        "stop_gradient": (jax.lax.stop_gradient, lambda caller: caller.needs_arrays),
-        "associative_scan": (functools.partial(jax.lax.associative_scan, max), is_read),
-        "jax.custom_jvp": (forward, is_read),
-        "jax.custom_vjp": (reverse, is_read),
+        "jax.custom_jvp": (forward, is_custom),
+        "jax.custom_vjp": (reverse, is_custom),
+        "associative_scan": (functools.partial(jax.lax.associative_scan, max), is_custom),
+        "stop_gradient": (jax.lax.stop_gradient, lambda caller: caller.is_leafwise_primitive),
     }
     for name, (function, is_expected) in checks.items():
         try:

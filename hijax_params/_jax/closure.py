@@ -10,14 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_checkpoint, core
-from jax._src.interpreters import partial_eval
-from jax._src.state import discharge
-from jax._src.state import types as state_types
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
 
-from . import equations
-from .tracing import current_trace, is_ref, outwards
+from . import equations, private
+from .tracing import current_trace, is_ref, outwards, staging_trace
 
 
 def split_aux(result: object, has_aux: bool, what: str = "loss") -> tuple[Any, Any]:
@@ -34,10 +30,10 @@ def abandon_traces(inside: object) -> None:
 
     JAX never frees the constants of a trace that an exception has ended.
     """
-    traces = list(outwards(current_trace()))
+    traces: list[Any] = list(outwards(current_trace()))
     for trace in traces[: traces.index(inside)] if inside in traces else ():
         for each in (trace, getattr(trace, "tangent_trace", None)):
-            if isinstance(each, partial_eval.DynamicJaxprTrace):
+            if each is not None and staging_trace(each) is each:
                 each.invalidate()
 
 
@@ -67,7 +63,7 @@ class Closure:
     def __call__(self, values: Sequence[Any], *args: object) -> tuple[Any, dict[int, Any]]:
         """Run on `values` in the place of `captured`. Returns the result, and the new contents of `written`."""
         leaves, writes = self.split(
-            core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *values, *jax.tree.leaves(args))
+            jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *values, *jax.tree.leaves(args))
         )
         return self.out_treedef.unflatten(leaves), writes
 
@@ -85,17 +81,17 @@ class Closure:
 
 def _opened(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, set[int]]:
     """The pure jaxpr of a traced closure, and which of its constants it writes."""
-    jaxpr, writes = closed.jaxpr, (state_types.WriteEffect, state_types.AccumEffect)
-    targets = [effect.input for effect in jaxpr.effects if isinstance(effect, writes)]
+    jaxpr, reading = closed.jaxpr, private.require("ReadEffect")
+    targets = [getattr(effect, "input", None) for effect in jaxpr.effects if not isinstance(effect, reading)]
     written = {i for i, var in enumerate(jaxpr.constvars) if any(var is target for target in targets)}
-    opened = partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr))
+    opened = ClosedJaxpr(private.require("convert_constvars_jaxpr")(jaxpr), ())
     if any(map(is_ref, closed.consts)):
-        opened = discharge.discharge_state(_with_ordinary_checkpoints(opened), lower=False)
+        opened = private.require("discharge_state")(_with_ordinary_checkpoints(opened), lower=False)
     return opened, written
 
 
 def _is_hijax_checkpoint(equation: JaxprEqn) -> bool:
-    return equations.operation(equation) is ad_checkpoint.RematTraced
+    return equations.operation(equation) is private.find("RematTraced")
 
 
 def _with_ordinary_checkpoints(value: Any) -> Any:

@@ -9,9 +9,8 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-from jax._src import hijax
-from jax._src.interpreters import ad
 from jax.core import AbstractValue
+from jax.experimental import hijax
 from jax.experimental.hijax import Zero
 
 HiPrim: Any = getattr(hijax, "HiPrim", None) or getattr(hijax, "VJPHiPrimitive")  # noqa: B009
@@ -42,7 +41,7 @@ class Passthrough(HiPrim):
         self.transpose(cotangent, accumulator)
 
     def transpose(self, cotangent: jax.Array | Zero, accumulator: object) -> None:
-        if not isinstance(cotangent, Zero) and isinstance(accumulator, ad.GradAccum):
+        if not isinstance(cotangent, Zero) and hasattr(accumulator, "accum"):
             accumulator.accum(self.push(cotangent))
 
     # jax 0.10 leaves the types out of equality, and its caches would mix up operands of different shapes.

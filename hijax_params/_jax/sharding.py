@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax._src import config
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
+from . import private
 from .tracing import Tracer
 from .types import Shaped, T
 
@@ -67,7 +67,8 @@ def varying_axes(x: object) -> frozenset[str]:
 def varying_sizes(x: object) -> dict[str, int]:
     """The sizes of all `shard_map` axes along which `x` may differ between devices."""
     mesh = jax.sharding.get_abstract_mesh()
-    return {name: mesh.shape[name] for name in (varying_axes(x) if config._check_vma.value else mesh.manual_axes)}
+    is_tracked = not mesh.manual_axes or private.require("_check_vma").value
+    return {name: mesh.shape[name] for name in (varying_axes(x) if is_tracked else mesh.manual_axes)}
 
 
 def vary_like(x: T, *types: ShapedArray) -> T:

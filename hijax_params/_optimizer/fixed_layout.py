@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from .._jax.types import T
-from .._param import Param
+from .._param import Param, checked
 from .._trees.sites import Sites
 from .clocks import Clocks, StepCounts
 from .own_clocks import OwnClocksState, with_own_clocks
@@ -24,7 +24,7 @@ from .wrapper import Optimizer, as_transformation, optimizer
 
 def snapshot(param: Param, raw: jax.Array | None = None) -> Param:
     """`param` with array storage and its bounds, and with its flag and its mask together as a dynamic mask."""
-    raw = param.raw if raw is None else raw
+    raw = checked(param).raw if raw is None else raw
     snapshot = Param(raw, mask=param.trainable, dynamic_mask=True)
     # New numbers are not checked against the bounds: a value that was assigned outside them is for the step to mend.
     return snapshot if param.bounds is None else snapshot.replace(raw=raw, bounds=param.bounds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ import optax
 
 from .._jax.closure import Closure, split_aux
 from .._jax.sharding import beside
-from .._param import Param, by_value, map_leaves, refs_of, trained
-from .._storage import flags
+from .._param import Param, by_value, map_leaves, refs_of, share_value, trained
+from .._storage import ref_copies
+from .._storage.ref import is_frozen
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
 from .._trees.sites import Site, Sites
@@ -22,12 +24,6 @@ from .groups import selecting_in
 from .state import OptimizerState
 from .view import one_copy
 
-_WAYS_OUT = (
-    "For a target that stays as it is, use hp.freeze(copy.deepcopy(params)). For a view that follows them, call "
-    "hp.freeze inside the loss that reads it. To stop training them, assign to `.frozen` or `.mask` of the Trainer's "
-    "Params instead, or make a new Trainer."
-)
-
 
 class Trainer:
     """Trains ref Params in place, and keeps its optimizer state in Refs too.
@@ -35,6 +31,9 @@ class Trainer:
     So a method that calls `step` can be given to `jax.jit` as it is, and an object can use the parameters of another
     in its loss while it trains only its own. Held entries never move. Flags and masks may change at any time.
     Each step is projected into the params' bounds. `step_counts` is as for `hp.optimizer`.
+
+    A Param that `hp.freeze` has just copied shares the numbers of its original again once it is in a Trainer, so two
+    Trainers can divide one tree.
 
     >>> w = hp.Param(1.0, storage="ref")
     >>> trainer = hp.Trainer(optax.sgd(0.25), {"w": w})
@@ -62,9 +61,22 @@ class Trainer:
         snapshot = self._snapshot({})
         with selecting_in(self._labelled):
             raws, state = [param.raw for param in snapshot], self._tx.init(self._tree(snapshot))
-        for site in self._own:
-            flags.note_trainer(refs_of(site.leaf))
+        self._former = self._follow_originals()
         self._state = jax.tree.map(lambda x: jax.new_ref(beside(jnp.asarray(x), raws)), state)
+
+    def _follow_originals(self) -> dict[Site, weakref.ref[Any]]:
+        """Have each frozen copy share the numbers of its original again, which another Trainer may train.
+
+        Returns their former Refs, which live on in any function that was compiled with them.
+        """
+        former, own = {}, {site.identity for site in self._own}
+        for site in self._own:
+            value, flags = refs_of(site.leaf)
+            original = ref_copies.source_of(value)
+            if original is not None and id(original) not in own and is_frozen(flags) and _are_equal(value, original):
+                former[site] = weakref.ref(value)
+                share_value(site.leaf, original)
+        return former
 
     @property
     def state(self) -> OptimizerState:
@@ -128,34 +140,34 @@ class Trainer:
         with selecting_in(self._labelled):
             updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
         closure.commit(writes)
-        for site, new in zip(self._own, Sites(optax.apply_updates(params, updates)).parameters, strict=True):
-            site.leaf.raw = trained(new.leaf)
+        stepped = Sites(optax.apply_updates(params, updates)).parameters
+        for site, old, new in zip(self._own, snapshot, stepped, strict=True):
+            site.leaf.raw = raw = jnp.where(old.mask, trained(new.leaf), trained(old))  # a sum flushes a subnormal
+            if site in self._former and (ref := self._former[site]()) is not None:
+                ref[...] = jax.lax.stop_gradient(raw)
         self._write(state)
         treedef, others = aux_static
         aux = treedef.unflatten(other if array is None else array for array, other in zip(aux, others, strict=True))
         return (value, aux) if has_aux else value
 
     def _check_reads(self, captured: Sequence[object]) -> None:
-        if not {site.identity for site in self._own} & set(map(id, captured)):
+        read = set(map(id, captured))
+        unread = {ref_copies.family_of(refs_of(site.leaf)[0]): site for site in self._own if site.identity not in read}
+        for ref in captured:
+            family = ref_copies.family_of(ref)
+            if family is not None and family in unread and not is_frozen(ref_copies.flags_of(ref)):
+                raise ValueError(
+                    f"the loss does not read this Trainer's Param at {unread[family].path!r}, but another that was "
+                    "copied to or from it by hp.freeze, hp.unfreeze or hp.wrap, and which would not train. Read the "
+                    "Trainer's Params in the loss, and assign to their `.frozen` or `.mask` to change their rules."
+                )
+        if read.isdisjoint(site.identity for site in self._own):
             raise ValueError(
                 "the loss reads none of this Trainer's params, so nothing would train. It must reach the same "
-                'Params by closure. Note that hp.wrap(tree, storage="ref") returns new ones.'
+                'Params by closure. Note that hp.freeze and hp.wrap(tree, storage="ref") return new ones.'
             )
         if released := [site for site in self._left_out if not _is_left_out(site)]:
             _check(released)
-        for site in self._own:
-            refs = refs_of(site.leaf)
-            if flags.is_superseded(refs, captured):
-                raise ValueError(
-                    f"the loss reads a newer Param for {site.path!r} than this Trainer has, with the same numbers and "
-                    f"a flag and a mask of its own, as hp.freeze and hp.wrap return. {_WAYS_OUT}"
-                )
-            if flags.moves_a_fork(refs):
-                raise ValueError(
-                    f"this step would move {site.path!r}, but another Param shares its numbers and holds them, as "
-                    f'hp.freeze and hp.wrap return for storage="ref". {_WAYS_OUT}'
-                )
-            flags.note_step(refs)
 
     def _snapshot(self, assigned: dict[int, jax.Array]) -> list[Param]:
         """The params as they will be once the Refs in `assigned`, by id, have their new contents."""
@@ -170,6 +182,11 @@ class Trainer:
 
 def _by_value(node: object) -> object:
     return by_value(node) if isinstance(node, Param) else node
+
+
+def _are_equal(a: jax.Ref, b: jax.Ref) -> bool:
+    with jax.core.eval_context():
+        return bool(jnp.array_equal(a[...], b[...], equal_nan=True))
 
 
 def _is_left_out(site: Site) -> bool:

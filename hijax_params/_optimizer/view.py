@@ -18,9 +18,9 @@ import optax
 from .._jax.types import Booleans
 from .._param import (
     Param,
+    checked,
     ends_of,
     like,
-    mark_as_update,
     pattern_of,
     projected,
     refs_of,
@@ -30,7 +30,7 @@ from .._param import (
 )
 from .._rules.hold import select
 from .._rules.masks import broadcasts
-from .._rules.rules import NOTHING, Rules
+from .._rules.rules import Rules
 from .._storage import storage_for
 from .._trees import paths as _paths
 from .._trees.frameworks import is_site
@@ -157,16 +157,11 @@ class View:
 
     def _param_update(self, i: int, param: Param, update: jax.Array) -> Param:
         if is_absent(update):
-            array, trainable = _no_change(trained(param)), NOTHING
-        else:
-            array = self._stored(i, select(self._moving[i], self._fitting(i, update), _NO_CHANGE))
-            if (ends := ends_of(param)) is not None:
-                array = select(self.trainable[i], projected(trained(param), array, ends), _NO_CHANGE)
-            trainable = ~NOTHING if storage_for(self.rules(i)).packs_trainable else self.trainable[i]
-        result = with_trained(param, array, _no_change)
-        if trainable is not None:
-            mark_as_update(result, trainable)
-        return result
+            return with_trained(param, _no_change(trained(param)), _no_change)
+        array = self._stored(i, select(self._moving[i], self._fitting(i, update), _NO_CHANGE))
+        if (ends := ends_of(param)) is not None:
+            array = select(self.trainable[i], projected(trained(param), array, ends), _NO_CHANGE)
+        return with_trained(param, trained(checked(with_trained(param, array))), _no_change)
 
     def _fitting(self, i: int, update: jax.Array) -> jax.Array:
         # Adding an update of another shape would broadcast the parameter. Checked only here, as DP-SGD takes stacks.
@@ -234,7 +229,7 @@ def _trained(param: Param) -> tuple[jax.Array | None, Booleans | None]:
         )
     if param.frozen:
         return None, None
-    trainable = pattern_of(param)
+    trainable = pattern_of(checked(param))
     return trained(param), None if storage_for(rules_of(param)).packs_trainable else trainable
 
 

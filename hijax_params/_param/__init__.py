@@ -4,24 +4,27 @@ Pickles name `from_raw` and `Param` in this module.
 """
 
 from . import export  # noqa: F401  (it registers Param with `jax.export`)
-from .adding import Ends, projected
 from .derived import Derived, resolved, with_parts
 from .operations import (
     Edits,
     by_value,
+    check_pruned,
+    checked,
     ends_of,
     like,
     map_leaves,
-    mark_as_update,
+    note_pruned,
     pattern_of,
     refs_of,
     rules_of,
+    share_value,
     trained,
     view_of,
     with_trained,
 )
 from .options import OPTIONS, Options, StorageName, Value, as_array, check_option_names, in_dtype, raw_for
-from .param import Param, from_leaves, from_raw
+from .param import Param, from_leaves, from_raw, has_no_mask, without_mask
+from .projection import Ends, projected
 from .tie import Tie
 
 __all__ = [
@@ -37,21 +40,26 @@ __all__ = [
     "as_array",
     "by_value",
     "check_option_names",
+    "check_pruned",
+    "checked",
     "ends_of",
     "from_leaves",
     "from_raw",
+    "has_no_mask",
     "in_dtype",
     "like",
     "map_leaves",
-    "mark_as_update",
+    "note_pruned",
     "pattern_of",
     "projected",
     "raw_for",
     "refs_of",
     "resolved",
     "rules_of",
+    "share_value",
     "trained",
     "view_of",
     "with_parts",
     "with_trained",
+    "without_mask",
 ]

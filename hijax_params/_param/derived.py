@@ -14,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax import callers
+from .._jax import callers, pytrees
 from .._jax.arraylike import ArrayLike, read
 from .._jax.dtypes import is_integers
 from .._jax.patches import accept_as_operand, defer_products_to
-from .._jax.tracing import Tracer
+from .._jax.tracing import Tracer, is_differentiated
 from .._jax.types import Shape
 from .._rules.formula import Formula, Function
 from .._rules.hold import hold
-from . import crossing
+from . import custom_derivatives
 from .options import Value
 from .param import Param
 from .tie import Tie
@@ -30,7 +30,7 @@ from .tie import Tie
 _Aux = tuple[Function, tuple[str, ...]]
 
 
-class Derived(crossing.Readable):
+class Derived(custom_derivatives.Readable):
     """A parameter whose `.value` is `fn(**values of the parts)`. It reads like an array wherever a Param does.
 
     Each part is a Param, another Derived, or an array, which becomes a Param. Their paths continue this one's, so
@@ -172,15 +172,18 @@ class Derived(crossing.Readable):
         return with_parts(_itself, {"value": Param(self.value)})
 
     def _flatten(self) -> tuple[Iterable[object], _Aux]:
-        if hasattr(self, "_resolve") and (caller := callers.flattener()).only_computes:
-            return self._as_read()._flatten() if caller.reader() else ([self.value], (self.fn, ("value",)))
-        if not callers.is_dispatch() and self._reading() is not None and crossing.is_read(self, callers.flattener()):
+        asks = self._reading() is not None or hasattr(self, "_resolve")
+        if asks and custom_derivatives.is_read(self, callers.flattener()):
             return self._as_read()._flatten()
         return self.parts.values(), (self.fn, tuple(self.parts))
 
-    def _flatten_with_keys(self) -> tuple[Iterable[tuple[object, object]], _Aux]:
-        parts, aux = self._flatten()
-        return list(zip(map(jax.tree_util.DictKey, aux[1]), parts, strict=True)), aux
+    def _flatten_for_jit(self) -> tuple[Iterable[object], _Aux]:
+        """A tie from `unravel` brings its value into a jitted function, as `jnp.sin` is one."""
+        return self._flatten_for_call() if hasattr(self, "_resolve") else self._flatten()
+
+    def _flatten_for_call(self) -> tuple[Iterable[object], _Aux]:
+        parts = {"value": self.value} if hasattr(self, "_resolve") else self.parts
+        return parts.values(), (self.fn, tuple(parts))
 
 
 def with_parts(fn: Function, parts: Mapping[str, Any]) -> Derived:
@@ -201,8 +204,11 @@ def _unflatten(aux: _Aux, parts: Iterable[Any]) -> Derived:
     fn, by_name = aux[0], dict(zip(aux[1], parts, strict=True))
     if not isinstance(fn, Tie):
         return with_parts(fn, by_name)
-    # A jitted function gets the value that went in. What it returns may have another target by now.
-    return resolved(fn, lambda: by_name["value"]) if isinstance(by_name.get("value"), Tracer) else with_parts(fn, {})
+    # A jitted function gets the value that went in. What it returns may have another target by now, and a derivative
+    # with respect to the value would never reach the target.
+    value = by_name.get("value")
+    is_argument = isinstance(value, Tracer) and not is_differentiated(value)
+    return resolved(fn, lambda: by_name["value"]) if is_argument else with_parts(fn, {})
 
 
 def _itself(value: jax.Array) -> jax.Array:
@@ -220,6 +226,19 @@ def _result_type(fn: Function, parts: tuple[tuple[str, Shape, np.dtype], ...]) -
 _remembered_type = functools.lru_cache(1024)(_result_type)  # a user's function may hold tracers, and is not kept
 
 
-jax.tree_util.register_pytree_with_keys(Derived, Derived._flatten_with_keys, _unflatten, Derived._flatten)
+def _methods(flatten: Callable[[Derived], tuple[Iterable[object], _Aux]]) -> pytrees.Methods:
+    def with_keys(derived: Derived) -> tuple[list[tuple[object, object]], _Aux]:
+        parts, aux = flatten(derived)
+        return list(zip(map(jax.tree_util.DictKey, aux[1]), parts, strict=True)), aux
+
+    return pytrees.Methods(flatten, _unflatten, with_keys)
+
+
+pytrees.register(
+    Derived,
+    _methods(Derived._flatten),
+    dispatch=_methods(Derived._flatten_for_call),
+    tracing=_methods(Derived._flatten_for_jit),
+)
 accept_as_operand(Derived)
 defer_products_to(Derived)

@@ -13,7 +13,7 @@ from .._jax.tracing import is_ref
 from .._jax.types import Booleans
 from .._rules.rules import Rules
 from .._storage import Leaves
-from . import adding
+from . import projection, pruned
 from .options import Options
 from .param import Param, from_leaves
 
@@ -29,7 +29,7 @@ def like(param: Param) -> jax.Array:
 
 
 def pattern_of(param: Param) -> Booleans | None:
-    """`param.trainable` before it is broadcast, or None if nothing is held."""
+    """`param.trainable` before it is broadcast, or None if nothing is held. Pass a Param that is `checked`."""
     return param._storage.trainable(param._leaves, param._rules)
 
 
@@ -65,16 +65,31 @@ def with_trained(param: Param, array: object, other: Callable[[Any], object] = l
     return from_leaves(param._rules, (array, *map(other, param._leaves[1:])))
 
 
-def ends_of(leaf: object) -> adding.Ends | None:
+def ends_of(leaf: object) -> projection.Ends | None:
     """The bounds of a Param as `(lo, hi)` for `trained(param)`, or None."""
-    return adding.ends_of(leaf._leaves, leaf._rules) if isinstance(leaf, Param) else None
+    return projection.ends_of(leaf._leaves, leaf._rules) if isinstance(leaf, Param) else None
 
 
-def mark_as_update(param: Param, trainable: Booleans) -> None:
-    """Have `optax.apply_updates` add `param` only where `trained(param)` is `trainable`, and keep every other bit."""
-    param._moves = trainable
-    if param._rules.is_plain:
-        del param._flat
+def checked(param: Param, *, may_be_gradient: bool = False) -> Param:
+    """`param`, for code that goes by its mask. If a dynamic one is lost this raises, or, when traced, gives NaN."""
+    leaves = param._checked(may_be_gradient=may_be_gradient)
+    return param if leaves[0] is param._leaves[0] else from_leaves(param._rules, leaves)
+
+
+def check_pruned(param: Param) -> None:
+    """Raise if the zeros of a pruned Param have moved away from its static mask."""
+    if param._stored[1].is_pruned:
+        pruned.check_zeros(param._leaves[0], param._rules)
+
+
+def note_pruned(param: Param) -> None:
+    """Record that the static mask of `param`, which must be new, holds zeros."""
+    param._stored = param._leaves, param._rules.replace(is_pruned=not param._storage.packs_trainable)
+
+
+def share_value(param: Param, value: object) -> None:
+    """Have a ref Param use the Ref `value` from now on, with the flag and the mask that it has."""
+    param._set((value, *param._leaves[1:]), param._rules, param._rules)
 
 
 class Edits:

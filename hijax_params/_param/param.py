@@ -8,26 +8,27 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, Unpack, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .. import _storage
-from .._jax import callers, tracing
+from .._jax import callers, pytrees, tracing
 from .._jax.arraylike import read
 from .._jax.patches import accept_as_operand
 from .._jax.types import Booleans, Shape
+from .._rules import mask_codes
 from .._rules.bounds import BoundsLike
 from .._rules.builtin import Builtin
 from .._rules.hooked import Hook, hooked_read
 from .._rules.masks import MaskLike, as_booleans, broadcasts
-from .._rules.rules import NOTHING, Rules, as_flag
-from .._storage import Leaves, StandIn, Storage, storage_for
+from .._rules.rules import NOTHING, Rules, Subclass, as_flag
+from .._storage import Leaves, Storage, storage_for
 from ..constraints import Constraint
-from . import adding, crossing, releasing
+from . import custom_derivatives, pruned, releasing, subclasses
 from .options import (
     OPTIONS,
     Options,
@@ -42,7 +43,7 @@ from .options import (
 from .printing import param_repr
 
 
-class Param(crossing.Readable):
+class Param(custom_derivatives.Readable):
     """An array that carries its own training rules, which any `jax.grad` obeys.
 
     Args:
@@ -55,6 +56,9 @@ class Param(crossing.Readable):
         storage: "array", "hijax", "ref" or "compact".
         bounds: `(lo, hi)`, closed, for each entry. `hp.optimizer` and `hp.Trainer` project each step into them.
 
+    A subclass is a Param in every respect. Its own attributes are static data, so they must be hashable. JAX's
+    transforms and the tree functions keep them and the class, and do not call `__init__` again.
+
     A gradient is a Param too. Read it with `.raw`:
 
     >>> w = hp.Param(jnp.array([1.0, 2.0]), mask=[True, False])
@@ -63,10 +67,13 @@ class Param(crossing.Readable):
     """
 
     # `_unguarded` and `_trace` are set by the constructor and by assignments only: unflatten must stay cheap.
-    __slots__ = ("__weakref__", "_flat", "_moves", "_stored", "_trace", "_unguarded")
+    __slots__ = ("__weakref__", "_stored", "_trace", "_unguarded")
     _stored: tuple[Leaves, Rules]
-    _moves: Booleans  # set on the updates of `hp.optimizer` only: the entries that they may change
-    _flat: tuple[Leaves, Rules | StandIn]  # the same, so that flattening calls no Python. Unset, it calls `_flatten`
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        subclasses.check_class(cls)
+        _register(cls, lambda param: (param._leaves, param._rules))
 
     def __init__(
         self,
@@ -83,16 +90,14 @@ class Param(crossing.Readable):
         rules = checked_rules(frozen, dynamic_mask, hook, constraint, storage, bounds)
         self._start(*storage_for(rules).pack(raw_for(as_array(value), rules), rules, mask), None)
 
-    def _start(self, leaves: Leaves, rules: Rules, before: Rules | None) -> Param:
+    def _start(self, leaves: Leaves, rules: Rules, before: Rules | None) -> Self:
         self._trace = tracing.current_trace()
         return self._set(leaves, rules, before)
 
-    def _set(self, leaves: Leaves, rules: Rules, before: Rules | None) -> Param:
-        if rules is not before:
+    def _set(self, leaves: Leaves, rules: Rules, before: Rules | None) -> Self:
+        if rules != before:
             releasing.note_rules(leaves, rules)
         self._stored, self._unguarded = (storage_for(rules).guard(leaves, rules), rules), leaves
-        if rules.is_plain:
-            self._flat = self._stored
         return self
 
     def _assign(self, leaves: Leaves, rules: Rules) -> None:
@@ -107,7 +112,7 @@ class Param(crossing.Readable):
             leaks = any(trace not in around for trace in new)
             # In a compiled body, an assignment would happen once while tracing, even in a branch that is never taken.
             is_staged = tracing.staging_trace(now) not in (None, *map(tracing.staging_trace, own))
-            if leaks or (is_staged and rules is self._rules and leaves is not self._source):
+            if leaks or (is_staged and rules == self._rules and leaves is not self._source):
                 raise TypeError(
                     "a traced function assigned to a Param from outside it, where the change would outlive its trace. "
                     'Use storage="ref" to assign in place, or pass the Param in and return it, '
@@ -121,7 +126,9 @@ class Param(crossing.Readable):
 
     @property
     def _rules(self) -> Rules:
-        return self._stored[1]
+        if type(self) is Param:
+            return self._stored[1]
+        return self._stored[1].replace(subclass=subclasses.describe(self, Param.__slots__))
 
     @property
     def _storage(self) -> Storage:
@@ -136,15 +143,21 @@ class Param(crossing.Readable):
         """The leaves before this object's rules were applied, so that releasing it in a trace undoes freezing it."""
         return getattr(self, "_unguarded", self._leaves)
 
+    def _checked(self, *, may_be_gradient: bool = False) -> Leaves:
+        """The leaves, for code that goes by the mask. If a dynamic one is lost, this raises, or has NaN when traced."""
+        return self._storage.checked(self._leaves, self._rules, may_be_gradient=may_be_gradient)
+
     # Reading
 
     @property
     def value(self) -> jax.Array:
         """The array that the model computes with. Assigning to it also changes held entries."""
         rules, storage = self._rules, self._storage
-        raw = storage.raw(self._leaves, rules)
-        is_ruled = isinstance(raw, tracing.Tracer) and (rules.mask or rules.hook or rules.constraint)
-        return self._present(raw, storage.trainable(self._leaves, rules) if is_ruled else None)
+        if not (rules.hook or rules.constraint) or not (self._is_in_place or any(map(tracing.trace_of, self._leaves))):
+            return self._present(storage.raw(self._leaves, rules), None)
+        # A hook must not see held entries, and neither it nor a constraint suits a norm. So the mask must still fit.
+        leaves = self._leaves if rules.frozen or not rules.hook else self._checked()
+        return self._present(storage.raw(leaves, rules), storage.trainable(leaves, rules))
 
     @value.setter
     def value(self, value: Value) -> None:
@@ -225,12 +238,12 @@ class Param(crossing.Readable):
     @mask.setter
     def mask(self, mask: MaskLike | None) -> None:
         source = releasing.source_for(self._source, self._rules, {"mask": mask})
-        self._assign(*self._storage.with_mask(source, self._rules, mask))
+        self._assign(*self._storage.with_mask(source, self._rules.replace(is_pruned=False), mask))
 
     @property
     def trainable(self) -> Booleans:
         """Booleans in the value's shape: True for each entry that is neither frozen nor masked out."""
-        trainable = self._storage.trainable(self._leaves, self._rules)
+        trainable = self._storage.trainable(self._checked(), self._rules)
         if trainable is None or isinstance(trainable, np.ndarray):
             return np.broadcast_to(True if trainable is None else trainable, self.shape)
         return trainable
@@ -268,17 +281,18 @@ class Param(crossing.Readable):
     def sharding(self) -> jax.sharding.Sharding:
         return self._storage.like(self._leaves).sharding
 
-    def replace(self, value: Value | None = None, *, raw: Value | None = None, **options: Unpack[Options]) -> Param:
+    def replace(self, value: Value | None = None, *, raw: Value | None = None, **options: Unpack[Options]) -> Self:
         """Return a Param with a new `value` or `raw` or new options, and the rest as in this one.
 
-        A new constraint keeps `.value`. With ref storage and no new numbers, both Params share one Ref.
+        A new constraint keeps `.value`. With ref storage, the result is a copy if it gets numbers, a flag or a mask.
+        With only another hook, it is a view that shares all three.
 
         >>> hp.Param(jnp.ones(2), frozen=True).replace(value=jnp.zeros(3))
         Param([0., 0., 0.], dtype=float32, frozen=True)
         """
         check_option_names(options)
         if value is not None and raw is not None:
-            raise TypeError("replace got both value= and raw=. Pass one of them.")
+            raise ValueError("replace takes a value or a raw, but got both.")
         old, storage = self._rules, self._storage
         name = options.get("storage", old.storage)
         new = checked_rules(
@@ -288,59 +302,61 @@ class Param(crossing.Readable):
             options.get("constraint", old.constraint),
             name,
             options.get("bounds", self.bounds),
-        )
+        ).replace(subclass=old.subclass)
         source = releasing.source_for(self._source, old, options)
         keeps_numbers = new.constraint == old.constraint and new.bounds in (None, old.bounds)
-        if value is None and raw is None and storage_for(new) is storage and keeps_numbers:
-            leaves, rules = storage.fork(source), new.replace(frozen=old.frozen, mask=old.mask)
-            if "mask" in options:
-                leaves, rules = storage.with_mask(leaves, rules, options["mask"])
-            if "frozen" in options:
-                leaves, rules = storage.with_frozen(leaves, rules, new.frozen)
-            return object.__new__(Param)._start(leaves, rules, old)
-
         if value is not None:
             raw = raw_for(as_array(value), new)
         elif raw is not None:
             raw = as_array(raw)
-        else:
+        elif not keeps_numbers:
             raw = storage.unpack(source, old)
-            if not keeps_numbers:
-                raw = raw_for(raw if old.constraint is None else old.constraint.forward(raw), new)
-        frozen = options.get("frozen", self.frozen)
+            raw = raw_for(raw if old.constraint is None else old.constraint.forward(raw), new)
+
+        if raw is None and storage_for(new) is storage:
+            leaves = storage.copied(source) if options.keys() & {"frozen", "mask"} else source
+            rules = new.replace(frozen=old.frozen, mask=old.mask)
+            if "mask" in options:
+                leaves, rules = storage.with_mask(leaves, rules, options["mask"])
+            if "frozen" in options:
+                leaves, rules = storage.with_frozen(leaves, rules, new.frozen)
+        else:
+            leaves, rules = self._packed(storage.unpack(source, old) if raw is None else raw, new, options)
+        return _blank(rules)._start(leaves, rules.replace(is_pruned=old.is_pruned and rules.mask is old.mask), old)
+
+    def _packed(self, raw: jax.Array, rules: Rules, options: Options) -> tuple[Leaves, Rules]:
+        """New leaves for `raw`, with this Param's flag and mask unless `options` has others."""
+        frozen, storage = options.get("frozen", self.frozen), storage_for(rules)
+        if "mask" not in options and self.dynamic_mask and not self._is_in_place:
+            if storage is self._storage and raw.shape == np.shape(codes := self._leaves[1]):
+                return (raw, mask_codes.for_dtype(codes, raw.dtype)), rules  # so a mask that is lost stays lost
+            raw = self._storage.checked((raw, self._leaves[1]), rules)[0]
         mask = options["mask"] if "mask" in options else self.mask  # noqa: SIM401  (the old one may be unreadable)
         if self._is_in_place and any(isinstance(x, tracing.Tracer) for x in (frozen, mask)):
             # In a trace, the flag and the mask of a ref Param are data, and only a dynamic mask can hold them.
             mask = jnp.logical_not(frozen) & as_booleans(True if mask is None else mask, raw.shape)
-            new = new.replace(frozen=False, dynamic_mask=True)
+            rules = rules.replace(frozen=False, dynamic_mask=True)
         else:
-            new = new.replace(frozen=as_flag(frozen, "frozen"))
-        return object.__new__(Param)._start(*storage_for(new).pack(raw, new, mask), old)
+            rules = rules.replace(frozen=as_flag(frozen, "frozen"))
+        return storage_for(rules).pack(raw, rules, mask)
 
-    def copy(self) -> Param:
+    def copy(self) -> Self:
         """A Param with the same rules and numbers that shares nothing mutable with this one."""
         return self.replace(raw=self.raw) if self._is_in_place else copy.copy(self)
 
-    def __copy__(self) -> Param:
-        return object.__new__(Param)._start(self._source, self._rules, self._rules)
+    def __copy__(self) -> Self:
+        return _blank(self._rules)._start(self._source, self._rules, self._rules)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Param:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.replace(raw=copy.deepcopy(self.raw, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_raw, (self.raw, {name: getattr(self, name) for name in OPTIONS})
+        if has_no_mask(self):
+            return without_mask, (self.replace(mask=None),)
+        return from_raw, (self.raw, {name: getattr(self, name) for name in OPTIONS}, self._rules.subclass)
 
     def __repr__(self) -> str:
         return param_repr(self)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> object:
-            if name != "_flat":
-                return object.__getattribute__(self, name)
-            rules = self._stored[1]
-            is_stored = not rules.is_plain and callers.is_dispatch() and storage_for(rules).dispatches_as_stored
-            return self._stored if is_stored else self._flatten()
 
     def _reading(self) -> Rules | None:
         return self._rules if (self.hook or self.constraint) and not self._is_in_place else None
@@ -349,58 +365,65 @@ class Param(crossing.Readable):
         storage = "array" if self._is_in_place else self.storage
         return self.replace(self.value, hook=None, constraint=None, storage=storage)
 
-    def _flatten(self) -> tuple[Leaves, Rules | StandIn]:
-        """Flattening, for a Param whose leaves depend on who asks."""
-        leaves, rules = self._stored
-        if not all(map(tracing.is_live, leaves)):
-            return self._stored
-        if rules.hook or rules.constraint or self._is_in_place:
+    def _flatten(self) -> tuple[Leaves, Rules]:
+        leaves, rules = self._leaves, self._rules
+        if (rules.hook or rules.constraint or self._is_in_place) and all(map(tracing.is_live, leaves)):
             caller = callers.flattener()
-            if crossing.is_read(self, caller) or (self._is_in_place and caller.needs_arrays):
-                return self._as_read()._flat
-        flat, aux = self._storage.flatten(leaves, rules)
-        moves = getattr(self, "_moves", None)
-        if (moves is not None or rules.bounds) and callers.is_apply_updates():
-            return adding.addends(flat, leaves, rules, moves), aux
-        return flat, aux
+            if custom_derivatives.is_read(self, caller) or (self._is_in_place and caller.is_leafwise_primitive):
+                return self._as_read()._flatten()
+        return self._storage.flatten(leaves, rules), rules
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[object, object]], Rules]:
+        leaves, rules = self._flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, storage_for(rules).keys), leaves, strict=True)), rules
 
 
-def from_raw(raw: Value, options: Mapping[str, Any]) -> Param:
+def _blank(rules: Rules) -> Any:
+    return object.__new__(Param) if rules.subclass is None else subclasses.instance_of(rules.subclass)
+
+
+def from_raw(raw: Value, options: Mapping[str, Any], subclass: Subclass | None = None) -> Param:
     """Make a Param from its unconstrained numbers and any of its constructor's options. Pickles name this."""
-    return Param(raw).replace(raw=raw, **options)
+    return from_leaves(Rules.of(subclass=subclass), (as_array(raw),)).replace(raw=raw, **options)
 
 
-def from_leaves(rules: Rules | StandIn, leaves: Leaves) -> Param:
-    """Unflatten. jit calls this for each Param that it returns, at each call."""
-    param = _new(Param)
-    if rules.is_plain and type(leaves[0]) is _CONCRETE_ARRAY:
-        param._flat = param._stored = leaves, rules  # type: ignore[assignment]
-        return param
-    if not isinstance(rules, Rules):
-        leaves, rules = rules.restore(leaves), rules.rules
-    storage, leaves = storage_for(rules), tuple(leaves)
-    if type(leaves[0]) is type(leaves[-1]) is _CONCRETE_ARRAY:
-        leaves = storage.guard(leaves, rules)
-    elif all(map(tracing.is_live, leaves)):
+def has_no_mask(param: Param) -> bool:
+    """Whether `param` has the leaf of a dynamic mask and no mask in it, as a gradient has, or an optimizer's moment."""
+    return param.dynamic_mask and not param._is_in_place and mask_codes.is_absent(param._leaves[1])
+
+
+def without_mask(param: Param) -> Param:
+    """A Param with a dynamic mask, changed so that `has_no_mask` holds. Pickles name this."""
+    return from_leaves(param._rules, (param._leaves[0], jnp.zeros_like(param._leaves[1])))
+
+
+def from_leaves(rules: Rules, leaves: Iterable[Any]) -> Param:
+    """Unflatten. Every derivative begins by calling this with its tracers, so this is where the rules go in."""
+    param, leaves = _blank(rules), tuple(leaves)
+    if all(map(tracing.is_live, leaves)):
         if tracing.is_gradient_input(leaves[0]):
-            storage.trainable(leaves, rules)  # a mask that vmap or scan has sliced away must not pass for no mask
+            if rules.is_pruned:
+                pruned.check_zeros(leaves[0], rules)
             if rules.frozen:  # JAX then knows that nothing computed from it alone has a derivative
                 leaves = jax.lax.stop_gradient(leaves)
-        leaves = storage.guard(leaves, rules)
+        leaves = storage_for(rules).guard(leaves, rules)
         if releasing.is_cut(leaves, rules):
             param._unguarded = releasing.Cut(leaves)
     param._stored = leaves, rules
-    if rules.is_plain:
-        param._flat = param._stored
     return param
 
 
-def _flatten_with_keys(param: Param) -> tuple[list[tuple[object, object]], Rules | StandIn]:
-    leaves, rules = param._flat
-    keys = storage_for(rules.rules if isinstance(rules, StandIn) else rules).keys
-    return list(zip(map(jax.tree_util.GetAttrKey, keys), leaves, strict=True)), rules
+def _from_results(rules: Rules, leaves: Leaves) -> Param:
+    """Unflatten what a compiled function returns. Those arrays are concrete, and this runs at each call."""
+    param = object.__new__(Param) if rules.subclass is None else _blank(rules)
+    param._stored = leaves, rules
+    return param
 
 
-_new, _CONCRETE_ARRAY = object.__new__, tracing.CONCRETE_ARRAY
-jax.tree_util.register_pytree_with_keys(Param, _flatten_with_keys, from_leaves, operator.attrgetter("_flat"))
-accept_as_operand(Param)
+def _register(kind: type[Param], stored: Callable[[Param], tuple[Leaves, Rules]]) -> None:
+    methods = pytrees.Methods(kind._flatten, from_leaves, kind._flatten_with_keys)
+    pytrees.register(kind, methods, dispatch=pytrees.Methods(stored, _from_results))
+    accept_as_operand(kind)
+
+
+_register(Param, operator.attrgetter("_stored"))  # a jitted call then enters no Python for the Params that it takes

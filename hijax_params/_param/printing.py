@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import contextlib
+from typing import Any
 
 import jax
 import numpy as np
 
 from .._jax.arraylike import ArrayLike
+from .._rules.mask_codes import LostMaskError
 from .._rules.rules import describe
-
-if TYPE_CHECKING:
-    from .param import Param
 
 _MAX_ENTRIES = 24
 
@@ -25,19 +24,21 @@ def _numbers(array: jax.Array) -> str:
     return np.array2string(np.asarray(array), prefix="Param(", **options)
 
 
-def _with_numbers(param: Param) -> list[str]:
+def _with_numbers(param: Any) -> list[str]:
     parts = [_numbers(param.value)]
     if param.constraint is not None:  # for a gradient, this is the number that counts
         parts.append(f"raw={_numbers(param.raw)}")
     if not 0 < param.size <= _MAX_ENTRIES:
         parts.append(f"shape={param.shape}")
-    options, mask = param._rules.fields() | {"frozen": param.frozen}, param.mask
+    options, mask = param._rules.fields() | {"frozen": param.frozen}, None
+    with contextlib.suppress(LostMaskError):  # a gradient has none
+        mask = param.mask
     if options["mask"] is None and mask is not None:
         options["mask"] = _Text(f"{np.count_nonzero(mask)}/{mask.size}")
     return [*parts, f"dtype={param.dtype}", *describe(options)]
 
 
-def param_repr(param: Param) -> str:
+def param_repr(param: Any) -> str:
     static = describe(param._rules.fields())
     if not all(isinstance(leaf, jax.Array | np.ndarray | ArrayLike | jax.Ref) for leaf in param._leaves):
         parts = [*map(repr, param._leaves), *static]
@@ -46,4 +47,5 @@ def param_repr(param: Param) -> str:
             parts = _with_numbers(param)
         except (TypeError, ValueError, RuntimeError):  # traced, donated, on other hosts, or not a value any more
             parts = [f"{param.dtype}{list(param.shape)}", *static]
-    return f"Param({', '.join(parts)})"
+    own = [f"{name}={value!r}" for name, _, value in getattr(param._rules.subclass, "attributes", ())]
+    return f"{type(param).__name__}({', '.join([*parts, *own])})"

@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from .._jax.sharding import vary_like
 from .._jax.tracing import Tracer, is_differentiated
 from .._jax.types import Booleans, T
+from . import mask_codes
 
 _RECORDING = contextvars.ContextVar("recording", default=False)
 
@@ -61,13 +62,13 @@ hold_p = Primitive("hold")
 def hold(x: T, trainable: Booleans | None) -> T:
     """Return `x`, with no derivative where `trainable` is False. None stands for "all trainable".
 
-    Floating-point marks, which are zero where an entry trains, may stand for the booleans. Only the derivative looks
-    at them: in a tree of tangents they are tangents too, and comparing them with zero could not be transposed.
+    The codes of a dynamic mask may stand for the booleans. Only the derivative looks at them: in a tree of tangents
+    they are tangents too, and comparing them could not be transposed.
     """
     if trainable is None or not isinstance(x, Tracer):
         return x
-    if not isinstance(trainable, Tracer) and trainable.ndim == 0:
-        return x if _as_booleans(trainable) else hold_p.bind(x, known=EVERYTHING)
+    if not isinstance(trainable, Tracer) and trainable.ndim == 0 and trainable.dtype == bool:
+        return x if trainable else hold_p.bind(x, known=EVERYTHING)
     if isinstance(trainable, np.ndarray):
         return hold_p.bind(x, known=Known(np.asarray(_as_booleans(trainable))))
     return hold_p.bind(vary_like(x, jax.typeof(trainable)), trainable, known=None)
@@ -79,7 +80,7 @@ def trainable_under(*mask: jax.Array, known: Known | None) -> Booleans:
 
 
 def _as_booleans(mask: Booleans) -> Booleans:
-    return mask if mask.dtype == bool else mask == 0
+    return mask if mask.dtype == bool else mask_codes.trainable(mask)  # type: ignore[arg-type]
 
 
 def select(trainable: Booleans | bool | None, x: jax.Array, fill: float = 0.0) -> jax.Array:

@@ -6,8 +6,10 @@ Equal rules are one object, so jit compares them by identity, with no call into 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -24,8 +26,17 @@ if TYPE_CHECKING:
 NOTHING = np.zeros((), bool)  # the mask of a frozen leaf
 NOTHING.flags.writeable = False
 
-# The storages whose leaves depend on who flattens them, by name and `dynamic_mask`. `_storage` fills this in.
-CALLER_DEPENDENT: set[tuple[str, bool]] = set()
+_OPTIONS = ("storage", "frozen", "mask", "dynamic_mask", "hook", "constraint", "bounds")
+
+
+class Subclass(NamedTuple):
+    """A user's subclass of Param, and the attributes of one instance."""
+
+    kind: type
+    attributes: tuple[tuple[str, type, Hashable], ...]  # with their types, as 1, 1.0 and True are equal
+
+    def __repr__(self) -> str:
+        return f"{self.kind.__name__}({', '.join(f'{name}={value!r}' for name, _, value in self.attributes)})"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -39,15 +50,12 @@ class Rules:
     hook: Hook | None
     constraint: Constraint | None
     bounds: Bounds | None
-    is_plain: bool = dataclasses.field(init=False)  # whether the leaves are the same whoever flattens the Param
+    subclass: Subclass | None
+    # Whether pruning made the mask, so that the held entries were zeros. It serves only a check, so rules that differ
+    # in nothing else are equal, and their trees have one structure.
+    is_pruned: bool
 
     _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Rules]] = weakref.WeakValueDictionary()
-
-    def __post_init__(self) -> None:
-        is_plain = (self.storage, self.dynamic_mask) not in CALLER_DEPENDENT and not (
-            self.hook or self.constraint or self.bounds
-        )
-        object.__setattr__(self, "is_plain", is_plain)
 
     @classmethod
     def of(
@@ -59,22 +67,35 @@ class Rules:
         hook: Hook | None = None,
         constraint: Constraint | None = None,
         bounds: Bounds | None = None,
+        subclass: Subclass | None = None,
+        is_pruned: bool = False,
     ) -> Rules:
-        fields = (storage, frozen, mask, dynamic_mask, hook, constraint, bounds)
+        fields = (storage, frozen, mask, dynamic_mask, hook, constraint, bounds, subclass, is_pruned and bool(mask))
         return cls._interned.get(fields) or cls._interned.setdefault(fields, cls(*fields))
 
     def fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
+        """The options of Param, as they are stored."""
+        return {name: getattr(self, name) for name in _OPTIONS}
 
     def options(self) -> dict[str, Any]:
         """The same as the keywords of Param."""
         return self.fields() | {"mask": self.mask and self.mask.array, "bounds": self.bounds and self.bounds.pair}
 
     def replace(self, **changes: Any) -> Rules:
-        return Rules.of(**(self.fields() | changes))
+        return Rules.of(**(self.fields() | {"subclass": self.subclass, "is_pruned": self.is_pruned} | changes))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rules) and (self is other or self._compared == other._compared)
+
+    def __hash__(self) -> int:
+        return hash(self._compared)
+
+    @functools.cached_property
+    def _compared(self) -> tuple[object, ...]:
+        return *self.fields().values(), self.subclass
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rules.of, tuple(self.fields().values())
+        return Rules.of, (*self._compared, self.is_pruned)
 
     def trainable(self, leaf: Shaped, *, strict: bool = True) -> Booleans | None:
         """The entries of `leaf` that the flag and the static mask let train, or None for all of them.
@@ -87,8 +108,12 @@ class Rules:
             return None
         return (slicing.require if strict else slicing.line_up)(self.mask, leaf)
 
+    def to_hold(self, leaf: Shaped) -> Booleans | None:
+        """As `trainable`, for guarding a leaf. The mask must line up with it only if a derivative may begin there."""
+        return self.trainable(leaf, strict=self.mask is not None and slicing.may_begin_derivative(self.mask, leaf))
+
     def __repr__(self) -> str:
-        return f"Rules({', '.join(describe(self.fields()))})"
+        return f"Rules({', '.join([*describe(self.fields()), *map(repr, filter(None, [self.subclass]))])})"
 
 
 def describe(options: dict[str, Any]) -> list[str]:

@@ -7,14 +7,18 @@ is used only if there is exactly one way in which it can belong to the leaf.
 from __future__ import annotations
 
 import itertools
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._jax.sharding import varying_sizes
+from .._jax.tracing import is_forward_mode, is_gradient_input, trace_of
 from .._jax.types import Booleans, Shape, Shaped
 from .masks import StaticMask
+
+_APPLIED: weakref.WeakKeyDictionary[object, set[StaticMask]] = weakref.WeakKeyDictionary()  # by forward-mode trace
 
 
 class SlicedMaskError(ValueError):
@@ -45,6 +49,20 @@ def require(mask: StaticMask, leaf: Shaped) -> Booleans:
     if trainable is None:
         raise SlicedMaskError.of(mask, leaf.shape)
     return trainable
+
+
+def may_begin_derivative(mask: StaticMask, leaf: Shaped) -> bool:
+    """Whether a derivative may begin at `leaf`, which the caller then holds by `mask`.
+
+    Any later leaf was computed from held numbers, as a slice or a norm is, and needs no mask that lines up. JAX does
+    not mark the arguments of a forward-mode derivative, but they come first.
+    """
+    if not is_forward_mode(leaf):
+        return is_gradient_input(leaf)
+    applied = _APPLIED.setdefault(trace_of(leaf), set())
+    is_first = mask not in applied
+    applied.add(mask)
+    return is_first
 
 
 def _without_axes(mask: StaticMask, shape: Shape) -> np.ndarray | None:

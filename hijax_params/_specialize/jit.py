@@ -21,7 +21,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from .._jax.tracing import CONCRETE_ARRAY, Tracer
+from .._jax import private
+from .._jax.tracing import Tracer
 from .._jax.types import T
 from .._storage.hitype import unbox
 from .forwarding import forwarded
@@ -30,7 +31,7 @@ Args = ParamSpec("Args")
 Result_co = TypeVar("Result_co", covariant=True)
 
 _OF_THE_PROGRAM = ("compiler_options", "keep_unused", "inline")
-_ARRAYS = frozenset({CONCRETE_ARRAY})
+_ARRAYS = frozenset({private.find("ArrayImpl")})  # for a quick test of many leaves
 
 
 class Jitted(Protocol[Args, Result_co]):
@@ -254,7 +255,7 @@ def _getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
 
 
 def _mesh_of(x: object) -> jax.sharding.Mesh | None:
-    sharding = x.sharding if type(x) is CONCRETE_ARRAY else None  # type: ignore[attr-defined]
+    sharding = x.sharding if isinstance(x, jax.Array) and not isinstance(x, Tracer) else None
     return cast(jax.sharding.Mesh, sharding.mesh) if isinstance(sharding, NamedSharding) else None
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from .._rules.rules import CALLER_DEPENDENT, Rules
+from .._rules.rules import Rules
 from .array import ArrayStorage
-from .base import Leaves, StandIn, Storage
+from .base import Leaves, Storage
 from .compact import CompactStorage
 from .dynamic import DynamicMaskStorage
 from .hijax import HijaxStorage
 from .ref import RefStorage
 
-__all__ = ["NAMES", "Leaves", "StandIn", "Storage", "storage_for", "takes_dynamic_masks"]
+__all__ = ["NAMES", "Leaves", "Storage", "storage_for", "takes_dynamic_masks"]
 
 _REF = RefStorage()
 
@@ -24,7 +24,6 @@ _STORAGES: dict[tuple[str, bool], Storage] = {
     ("compact", False): CompactStorage(),
 }
 NAMES = tuple(dict.fromkeys(name for name, _ in _STORAGES))
-CALLER_DEPENDENT.update(key for key, storage in _STORAGES.items() if type(storage).flatten is not Storage.flatten)
 
 
 def takes_dynamic_masks(name: str) -> bool:

@@ -13,7 +13,7 @@ from .base import Leaves, Storage
 class ArrayStorage(Storage):
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         (leaf,) = leaves
-        return (hold(leaf, rules.trainable(leaf, strict=False)),) if isinstance(leaf, Tracer) else leaves
+        return (hold(leaf, rules.to_hold(leaf)),) if isinstance(leaf, Tracer) else leaves
 
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         # A differentiation tracer was guarded on its way in. Any other may be differentiated later.

@@ -21,31 +21,9 @@ Leaves = tuple[Any, ...]  # arrays, or whatever `jax.tree.map` has put there: No
 Present = Callable[[jax.Array], jax.Array]  # from raw numbers to what the model sees
 
 
-class StandIn(abc.ABC):
-    """Aux data that equals `rules`, for leaves that were changed for one caller and must be changed back."""
-
-    is_plain = False
-
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-
-    @abc.abstractmethod
-    def restore(self, leaves: Leaves) -> Leaves: ...
-
-    def __eq__(self, other: object) -> bool:
-        return self.rules is (other.rules if isinstance(other, StandIn) else other)
-
-    def __hash__(self) -> int:
-        return hash(self.rules)
-
-    def __repr__(self) -> str:
-        return repr(self.rules)
-
-
 class Storage(abc.ABC):
     keys: tuple[str, ...] = ("value",)  # the names of the leaves in key paths
     packs_trainable = False  # whether the trainable entries are a leaf of their own, which needs a static mask
-    dispatches_as_stored = True  # whether a call of a jitted function may take the leaves without asking `flatten`
 
     @abc.abstractmethod
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
@@ -80,8 +58,12 @@ class Storage(abc.ABC):
     def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
         return leaves, rules.replace(mask=None if mask is None else StaticMask.of(mask, self.like(leaves).shape))
 
-    def fork(self, leaves: Leaves) -> Leaves:
-        """Leaves with the same numbers, for a Param whose flag and mask will change on their own."""
+    def copied(self, leaves: Leaves) -> Leaves:
+        """Leaves with the same numbers, for a Param that is to have another flag or mask."""
+        return leaves
+
+    def checked(self, leaves: Leaves, rules: Rules, *, may_be_gradient: bool = False) -> Leaves:
+        """The leaves, for code that relies on a mask that is one of them. See `mask_codes.checked`."""
         return leaves
 
     def frozen(self, leaves: Leaves, rules: Rules) -> bool:
@@ -94,9 +76,9 @@ class Storage(abc.ABC):
         """Booleans that broadcast against the value, or None if nothing is held."""
         return rules.trainable(self.like(leaves))
 
-    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules | StandIn]:
-        """What JAX gets. A storage that overrides this may ask who is calling."""
-        return leaves, rules
+    def flatten(self, leaves: Leaves, rules: Rules) -> Leaves:
+        """What JAX gets. Only the hijax and ref storages ask who is calling."""
+        return leaves
 
     def take(self, leaves: Leaves, rules: Rules, index: object, present: Present) -> jax.Array | None:
         """`value[index]`, if this storage has a cheaper way to it than the whole value."""

@@ -1,25 +1,19 @@
-"""`dynamic_mask=True`: the mask is a second leaf with the value's shape, so it is sliced and sharded with it.
-
-The leaf is floating-point, because `jax.grad` refuses booleans. It is nonzero where an entry is *held*, so that
-adding a gradient, whose own leaf is zero, leaves it as it was.
-"""
+"""`dynamic_mask=True`: the mask is a second leaf with the value's shape, so it is sliced and sharded with it."""
 
 from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from .._jax import callers
 from .._jax.sharding import sharded_like
-from .._jax.tracing import CONCRETE_ARRAY, Tracer
+from .._jax.tracing import Tracer, is_differentiated, is_forward_mode, is_gradient_input
 from .._jax.types import Booleans
+from .._rules import mask_codes
 from .._rules.hold import hold, is_guarded
 from .._rules.masks import MaskLike, as_booleans, broadcasts
 from .._rules.rules import NOTHING, Rules
-from . import marks
-from .base import Leaves, StandIn, Storage
-
-_MARKS = jnp.dtype(marks.DTYPE)
+from .base import Leaves, Storage
 
 
 class DynamicMaskStorage(Storage):
@@ -29,57 +23,49 @@ class DynamicMaskStorage(Storage):
         raw = leaves[0]
         trainable = as_booleans(True if mask is None else mask, raw.shape)
         if isinstance(raw, jax.ShapeDtypeStruct):
-            return (raw, raw.update(dtype=marks.DTYPE)), rules
-        return (raw, sharded_like(jnp.where(trainable, jnp.zeros_like(raw, marks.DTYPE), marks.HELD), raw)), rules
+            return (raw, raw.update(dtype=mask_codes.dtype_for(raw.dtype))), rules
+        return (raw, sharded_like(mask_codes.encode(trainable, raw), raw)), rules
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
-        raw, held = leaves
-        if {type(raw), type(held)} == {CONCRETE_ARRAY} and held.dtype == _MARKS:
-            return leaves  # as at each return of a jitted step
-        held = marks.without_codes(held)
-        if not jax.tree_util.all_leaves((raw, held)):
-            return raw, _typed_like(held, raw)
+        raw, codes = leaves
+        may_begin_derivative = is_gradient_input(raw) or is_forward_mode(codes)
+        if is_differentiated(codes):
+            codes = jax.lax.stop_gradient(codes)
         if rules.frozen:
-            raw = hold(raw, NOTHING)
-        elif isinstance(raw, Tracer) and marks.are_marks(held) and broadcasts(held.shape, raw.shape):
-            raw = hold(raw, held)
-        return raw, hold(held, NOTHING)
+            return hold(raw, NOTHING), codes
+        if not (isinstance(raw, Tracer) and _fits(codes, raw)):
+            return raw, codes
+        # Later on the mask may be lost without harm, as in a penalty: the numbers have been guarded by then.
+        return hold(mask_codes.checked(raw, codes) if may_begin_derivative else raw, codes), codes
+
+    def checked(self, leaves: Leaves, rules: Rules, *, may_be_gradient: bool = False) -> Leaves:
+        raw, codes = leaves
+        if not _fits(codes, raw):
+            return leaves
+        return mask_codes.checked(raw, codes, may_be_gradient=may_be_gradient), codes
 
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
-        if isinstance(leaves[0], Tracer) and not rules.frozen:
-            _checked(leaves[1])
         return leaves[0] if is_guarded(leaves[0]) else self.guard(leaves, rules)[0]
 
     def mask(self, leaves: Leaves, rules: Rules) -> Booleans:
-        held = leaves[1]
-        return leaves[1].update(dtype=bool) if isinstance(held, jax.ShapeDtypeStruct) else _checked(held) == 0
+        codes = leaves[1]
+        if isinstance(codes, jax.ShapeDtypeStruct):
+            return leaves[1].update(dtype=bool)
+        if not isinstance(codes, Tracer):
+            mask_codes.checked(*leaves)
+        return mask_codes.trainable(jnp.asarray(codes))
 
     def trainable(self, leaves: Leaves, rules: Rules) -> Booleans:
-        return NOTHING if rules.frozen else self.mask(leaves, rules)
-
-    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules | StandIn]:
-        caller = callers.flattener()
-        if caller.wants_numbers:
-            return leaves[:1], marks.Hidden(rules, leaves[1])
-        if not caller.is_map:
-            return leaves, rules
-        # Telling arithmetic from a move reads the whole mask, which each training step is spared.
-        coded = marks.Coded(rules, leaves[1], is_arithmetic=caller.moves_no_entry)
-        return (leaves[0], coded.codes), coded
+        if rules.frozen:
+            return NOTHING
+        is_abstract = isinstance(leaves[1], jax.ShapeDtypeStruct)
+        return self.mask(leaves, rules) if is_abstract else mask_codes.trainable(jnp.asarray(leaves[1]))
 
 
-def _typed_like(row: object, other: object) -> object:
-    """In a Jacobian, each leaf is a tree. Lineax needs the marks' tree to have the dtypes of the value's."""
-    (ours, structure), (theirs, their_structure) = jax.tree.flatten(row), jax.tree.flatten(other)
-    if structure != their_structure or not all(isinstance(x, jax.Array) for x in (*ours, *theirs)):
-        return row
-    return structure.unflatten(x.astype(like.dtype) for x, like in zip(ours, theirs, strict=True))
+def _fits(codes: jax.Array, raw: jax.Array) -> bool:
+    """Whether the leaves are numbers for the same entries. A map may have put anything in their place."""
+    return _is_numbers(codes) and _is_numbers(raw) and broadcasts(codes.shape, raw.shape)
 
 
-def _checked(held: jax.Array) -> jax.Array:
-    if not marks.are_marks(held):
-        raise TypeError(
-            f"the dynamic mask was lost when its leaf became {getattr(held, 'dtype', type(held).__name__)}. "
-            "Use hp.map, which never touches a mask, or jax.tree.map with a floating-point result."
-        )
-    return held
+def _is_numbers(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and jnp.issubdtype(x.dtype, jnp.inexact)

@@ -16,8 +16,10 @@ from .._jax.types import Booleans
 from .._rules.hold import hold
 from .._rules.masks import MaskLike, StaticMask, as_booleans
 from .._rules.rules import Rules
+from . import ref_copies
 from .base import Leaves, Storage
-from .flags import FROZEN, HAS_MASK, MASKED_OUT, forked, note_change
+
+MASKED_OUT, FROZEN, HAS_MASK = np.uint8(1), np.uint8(2), np.uint8(4)
 
 
 class RefStorage(Storage):
@@ -44,7 +46,6 @@ class RefStorage(Storage):
     def with_frozen(self, leaves: Leaves, rules: Rules, frozen: bool) -> tuple[Leaves, Rules]:
         flags = leaves[1]
         flags[...] = flags[...] | FROZEN if frozen else flags[...] & ~FROZEN
-        note_change(leaves)
         return leaves, rules
 
     def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
@@ -54,25 +55,22 @@ class RefStorage(Storage):
             mask = as_booleans(mask, value.shape) if rules.dynamic_mask else StaticMask.of(mask, value.shape).pattern
             bits = jnp.where(mask if value.size else True, HAS_MASK, HAS_MASK | MASKED_OUT)
         flags[...] = flags[...] & FROZEN | jax.lax.broadcast_to_rank(bits, flags.ndim)
-        note_change(leaves)
         return leaves, rules
 
-    def fork(self, leaves: Leaves) -> Leaves:
-        leaves = forked(leaves)
-        note_change(leaves)
-        return leaves
+    def copied(self, leaves: Leaves) -> Leaves:
+        return ref_copies.copied(leaves)
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         return leaves
 
-    def flatten(self, leaves: Leaves, rules: Rules) -> tuple[Leaves, Rules]:
+    def flatten(self, leaves: Leaves, rules: Rules) -> Leaves:
         # JAX rejects a Ref before any rule of ours could run, in words that do not mention Trainer.
         if callers.flattener().is_derivative:
             raise TypeError(
                 'jax.grad cannot differentiate with respect to a Param with storage="ref". Train it with '
                 'hp.Trainer(tx, params).step(loss), or differentiate hp.wrap(params, storage="array").'
             )
-        return leaves, rules
+        return leaves
 
     def frozen(self, leaves: Leaves, rules: Rules) -> bool:
         return _any(leaves[1], FROZEN)
@@ -91,6 +89,12 @@ class RefStorage(Storage):
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         raw = _contents(leaves[0])
         return hold(raw, self.trainable(leaves, rules)) if isinstance(raw, Tracer) else raw
+
+
+def is_frozen(flags: jax.Array | None) -> bool:
+    """What a concrete Ref of flags says now, also while a function is traced."""
+    with jax.core.eval_context():
+        return flags is not None and _any(flags, FROZEN)
 
 
 def _contents(leaf: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .._jax.types import Booleans, Shape, T
-from .._param import Derived, Options, Param, check_option_names, in_dtype, with_parts
+from .._param import Derived, Options, Param, check_option_names, checked, in_dtype, with_parts
 from .._rules.formula import Formula
 from .._rules.masks import StaticMask, as_booleans
 from .._rules.rules import as_flag
@@ -85,7 +85,7 @@ def _set_held(tree: T, where: Where, held: bool, index: object, dtype: DTypeLike
         if index is None or site.must_stay_frozen:
             param = param.replace(frozen=held)
         else:
-            param = _with_entries(param, picked[site] if site in picked else _picked(index, param.shape), held)
+            param = _with_entries(checked(param), picked[site] if site in picked else _picked(index, param.shape), held)
         return param if dtype is None or _casts_itself(site.owner) else _cast(param, dtype)
 
     sites = Sites(tree)

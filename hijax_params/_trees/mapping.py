@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from .._jax.tracing import Tracer
 from .._jax.types import T
-from .._param import Param, in_dtype, pattern_of, rules_of
+from .._param import Param, checked, in_dtype, pattern_of, rules_of
 from ..constraints import Constraint
 from . import paths as _paths
 from .sites import Site, Sites
@@ -63,7 +63,7 @@ def map(f: Callable[..., ArrayLike], tree: T, *rest: object, held: bool = False)
             return site.copy_of_leaf()
         if site in changing:
             _check_meanings([site, *(other[site] for other in others)])
-        raw = param.raw
+        raw = (param if held else checked(param, may_be_gradient=True)).raw
         new = in_dtype(f(raw, *(_numbers(other[site].leaf) for other in others)), param.dtype)
         if new.shape != raw.shape:
             raise ValueError(

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.types import T
-from .._param import Derived, Param, Tie, refs_of, view_of
+from .._param import Derived, Param, Tie, check_pruned, refs_of, view_of
 from .._storage import hitype
 from . import frameworks, selection, walk
 from . import paths as _paths
@@ -156,6 +156,8 @@ class Sites(Generic[T]):
             level = None if self._is_site(node) else walk.branch(leaf)
             if level is None:
                 _refuse_stray_rules(node)
+            if isinstance(leaf, Param):
+                check_pruned(leaf)
         site = Site(path, node, leaf, has_settings and type(node) in (float, complex), owner)
         is_derived = isinstance(leaf, Derived)
         if owner is None and (is_derived or level is None):

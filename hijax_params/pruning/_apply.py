@@ -11,7 +11,7 @@ import numpy as np
 
 from .._jax.tracing import Tracer
 from .._jax.types import Booleans, T
-from .._param import Edits, Param, raw_for, refs_of, rules_of
+from .._param import Edits, Param, checked, note_pruned, raw_for, refs_of, rules_of
 from .._rules.masks import as_booleans
 from .._storage import takes_dynamic_masks
 from .._trees import paths as _paths
@@ -30,34 +30,44 @@ def changed(sites: Sites[T], chosen: Iterable[Site], change: Callable[[Site], tu
         param, (raw, mask) = site.param, change(site)
         if mask is None:
             return edits.put(site.leaf, raw)
-        dynamic = takes_dynamic_masks(param.storage)
-        if isinstance(mask, Tracer) and not dynamic:
+        if isinstance(mask, Tracer) and not takes_dynamic_masks(param.storage):
             raise TypeError(
                 f"storage={param.storage!r} has a static mask, but the new mask is traced. Prune outside jit, "
                 'or use hp.wrap(tree, storage="array") while the masks change.'
             )
-        return edits.put(param, raw, mask=mask, dynamic_mask=dynamic)
+        dynamic = takes_dynamic_masks(param.storage) and (param.dynamic_mask or _is_data(mask))
+        result = edits.put(param, raw, mask=mask, dynamic_mask=dynamic)
+        note_pruned(result)
+        return result
 
     with Edits() as edits:
         return sites.map(new, sites.unambiguous(chosen))
 
 
-def _both(first: Booleans, second: Booleans, param: Param) -> Booleans:
-    """Known masks stay known inside jit, for the storages that need that."""
-    if takes_dynamic_masks(param.storage) or isinstance(first, Tracer) or isinstance(second, Tracer):
-        return first & second
-    return np.asarray(first) & np.asarray(second)
+def _is_data(mask: Booleans) -> bool:
+    """Whether `mask` is traced, or spread over devices, from which a static mask would have to be gathered."""
+    return isinstance(mask, Tracer) or (isinstance(mask, jax.Array) and not mask.is_fully_replicated)
+
+
+def _both(first: Booleans, second: Booleans) -> Booleans:
+    """Known masks stay known inside jit."""
+    with jax.numpy_rank_promotion("allow"):
+        return first & second if _is_data(first) or _is_data(second) else np.asarray(first) & np.asarray(second)
 
 
 def apply(tree: T, masks: object) -> T:
     """Return `tree` with every entry that is False in `masks` set to zero and held. Nothing is released.
 
-    `masks` is `{path: mask}`, or is nested like `tree`. The pruned parameters become Params with dynamic masks, so
-    pruning again does not recompile. Hijax and compact storage get static masks. A ref Param is changed in place.
-    A False prunes a frozen or held entry too: the criteria never ask for that, so it is taken as meant.
+    Args:
+        tree: the parameters. A ref Param is changed in place.
+        masks: `{path: mask}`, or masks that are nested like `tree`. A False prunes a frozen or held entry too.
+
+    Returns:
+        The tree with static masks. A mask is dynamic if the Param's already is, or if the new one is traced or spread
+        over devices.
 
     >>> hp.pruning.apply({"w": jnp.array([1.0, 2.0])}, {"w": [False, True]})
-    {'w': Param([0., 2.], dtype=float32, mask=1/2, dynamic_mask=True)}
+    {'w': Param([0., 2.], dtype=float32, mask=1/2)}
     """
     sites = Sites(tree)
     given = by_path(masks, sites, "masks")
@@ -66,12 +76,12 @@ def apply(tree: T, masks: object) -> T:
     for site in chosen:
         with _paths.at(site.path):
             mask = as_booleans(given[site.path], site.param.shape)
-        kept[site.identity] = _both(kept[site.identity], mask, site.param) if site.identity in kept else mask
+        kept[site.identity] = _both(kept[site.identity], mask) if site.identity in kept else mask
 
     def pruned(site: Site) -> tuple[Any, Any]:
         param, mask = site.param, kept[site.identity]
         old = mask_of(param)
-        return jnp.where(mask, param.raw, raw_zero(param)), mask if old is None else _both(old, mask, param)
+        return jnp.where(mask, checked(param).raw, raw_zero(param)), mask if old is None else _both(old, mask)
 
     return changed(sites, chosen, pruned)
 

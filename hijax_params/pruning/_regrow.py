@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._jax.types import T
+from .._param import checked
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites, Where, by_path
 from ._apply import changed
@@ -46,9 +47,9 @@ def regrow(tree: T, fraction: ArrayLike, *, gradients: object, where: Where = No
                 "Pass gradients=hp.pruning.dense_gradient(loss, tree)."
             )
         sizes, slopes = jnp.abs(entries.value), jnp.abs(jax.lax.stop_gradient(array_for(site, given, "gradients")))
-        checked = without_nan(jnp.maximum(*widened([sizes, slopes])), entries.released(), fraction, site)
-        dropped, mask = _traded(entries, sizes, slopes, checked)
-        return jnp.where(dropped, raw_zero(param), param.raw), mask
+        share_or_zero = without_nan(jnp.maximum(*widened([sizes, slopes])), entries.released(), fraction, site)
+        dropped, mask = _traded(entries, sizes, slopes, share_or_zero)
+        return jnp.where(dropped, raw_zero(param), checked(param).raw), mask
 
     return changed(sites, chosen, traded)
 

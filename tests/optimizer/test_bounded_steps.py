@@ -1,4 +1,4 @@
-"""Each step is projected into the bounds: never past one, and exactly onto it."""
+"""Each step is projected into the bounds: never past one, and in the end exactly onto it."""
 
 import copy
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ALL_KINDS, KINDS, F, T, close, equal, make, step
+from helpers import ALL_KINDS, KINDS, F, T, close, cycled, equal, make, step
 from scipy import optimize
 
 import hijax_params as hp
@@ -54,22 +54,26 @@ def test_rounding_never_crosses_a_bound_and_a_projected_entry_lands_on_it(dtype,
     lo, start, hi = np.sort(rng.normal(size=(3, 2000)) * 10 ** rng.uniform(-4, 3, (3, 2000)), axis=0).astype(dtype)
     direction = rng.choice([-1.0, 1.0], 2000)
     p, tx = hp.Param(start, bounds=(lo.astype(float), hi.astype(float))), hp.optimizer(optax.identity())
-    update = run(lambda p, grad: tx.update(grad, tx.init(p), p)[0])
+    grad = jnp.asarray(3e4 * direction, gradient)
 
-    def in_each_way(p, grad):
-        return [add(p, update(p, grad)).value.astype(dtype) for add in (optax.apply_updates, eqx.apply_updates)]
+    @run
+    def stepped(p):
+        update = tx.update(grad, tx.init(p), p)[0]
+        return optax.apply_updates(p, update), eqx.apply_updates(p, update).value.astype(dtype)
 
-    exact, plain = map(np.asarray, run(in_each_way)(p, jnp.asarray(3e4 * direction, gradient)))
-    equal(exact, np.where(direction < 0, lo, hi))
-    assert np.all((lo <= plain) & (plain <= hi))
-    error, scale = np.abs(plain.astype(float) - exact.astype(float)), np.abs(start.astype(float) - exact.astype(float))
-    assert error.any() and np.all(error <= 4 * float(jnp.finfo(dtype).eps) * scale)
+    end = np.where(direction < 0, lo, hi)
+    for _ in range(5):  # from afar, a rounded sum may stop short of a small bound
+        before, (p, by_equinox) = np.asarray(p.value, float), stepped(p)
+        for value in map(np.asarray, (p.value, by_equinox)):
+            assert np.all((lo <= value) & (value <= hi))
+            assert np.all(np.abs(value.astype(float) - end) <= 4 * float(jnp.finfo(dtype).eps) * np.abs(before - end))
+    equal(p.value, end)
 
 
 @pytest.mark.parametrize("kind", ["hijax", "ref"])
 def test_an_end_that_the_dtype_does_not_have_is_not_crossed(kind):
     p = trained(
-        optax.sgd(1e3), make(jnp.array([90, 90], jnp.bfloat16), kind, bounds=(0.7, 100.3)), lambda p: p[0] - p[1]
+        optax.sgd(1e3), make(jnp.array([90, 90], jnp.bfloat16), kind, bounds=(0.7, 100.3)), lambda p: p[0] - p[1], 2
     )
     equal(p.value.astype(float), [0.703125, 100])
 
@@ -118,7 +122,10 @@ def test_haikus_train_projects():
     )
     params, state = model.init(None)
     params = hp.wrap(params, bounds=(2.0**-30, 2))
-    assert hph.take_params(params, model.apply(params, state, None)[1])[0]["~"]["w"].value == 2.0**-30
+    for _ in range(2):
+        params, state = hph.take_params(params, model.apply(params, state, None)[1])
+        assert 2.0**-30 <= params["~"]["w"].value < 1e-6
+    assert params["~"]["w"].value == 2.0**-30
 
 
 @pytest.mark.parametrize("add", [optax.apply_updates, eqx.apply_updates])
@@ -132,9 +139,10 @@ def test_a_projected_entry_has_no_meta_gradient(add):
     assert d_rate == -1
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [*((kind, jnp.float32) for kind in ALL_KINDS), ("array", jnp.bfloat16)])
-def test_a_held_subnormal_keeps_its_bits(kind, dtype, run):
-    value = np.array([1e-40, 1.0], dtype)
+@pytest.mark.parametrize(("kind", "run"), cycled(ALL_KINDS, [lambda f: f, jax.jit]))
+def test_a_held_entry_keeps_its_bits(kind, run):
+    """A CPU flushes a subnormal in any sum, so only a Trainer, which assigns, can keep that."""
+    value = np.array([1e-40 if kind == "ref" else -0.0, 1.0], np.float32)
     params = [
         make(value, kind, frozen=True),
         make(value, kind, mask=[F, T]),

@@ -1,6 +1,7 @@
-"""A Trainer never moves what another Param holds, and sharing a value goes on working where nothing is held."""
+"""A frozen copy of a ref Param stays as it is, and the ways of sharing one value go on working."""
 
 import copy
+import gc
 
 import jax
 import optax
@@ -10,84 +11,91 @@ from helpers import F, T, close, make
 import hijax_params as hp
 
 
-@pytest.fixture
-def clears(monkeypatch):
-    """Counts the times that compiled programs are dropped. Only `clears.steps` are: the suite needs the rest."""
-
-    def clear():
-        clear.count += 1
-        for step in clear.steps:
-            step.clear_cache()
-
-    clear.count, clear.steps = 0, []
-    monkeypatch.setattr(jax, "clear_caches", clear)
-    return clear
+@pytest.fixture(autouse=True)
+def no_policing(monkeypatch):
+    monkeypatch.delattr(jax, "clear_caches")
+    monkeypatch.delattr(gc, "collect")
+    yield
+    monkeypatch.undo()
 
 
-def training(**options):
-    online = {"w": make([1.0, 1.0], "ref", **options), "b": make(1.0, "ref")}
+def training():
+    online = {"w": make([1.0, 1.0], "ref"), "b": make(1.0, "ref")}
     trainer = hp.Trainer(optax.sgd(0.25), online)
     return online, lambda: trainer.step(lambda: online["w"].sum() + online["b"])
 
 
-@pytest.mark.parametrize("hold", [hp.freeze, lambda tree: hp.wrap(tree, "w", mask=[T, F])])
-def test_a_step_refuses_to_move_a_target(hold, run):
-    online, train = training()
-    target = hold(online)
-    with pytest.raises(ValueError, match=r"would move '[wb]'.*hp.freeze\(copy.deepcopy\(params\)\)"):
-        run(train)()
-    close(target["w"].value, 1)
-    target = hp.freeze(copy.deepcopy(online))
-    run(train)()
-    close([target["w"].value, online["w"].value], [[1, 1], [0.75, 0.75]])
-
-
-def test_so_does_a_step_that_was_compiled_earlier(clears):
-    online, train = training()
-    clears.steps = [train := jax.jit(train)]
-    train()
-    target = hp.freeze(online)
-    with pytest.raises(ValueError, match="would move"):
-        train()
-    close(target["w"].value, 0.75)
-    del target
-    train()
-    close(online["w"].value, 0.5)
-    assert clears.count == 1
-
-
-def test_a_release_that_would_move_a_target_is_noticed(clears):
-    online, train = training(frozen=True)
-    clears.steps = [train := jax.jit(train)]
-    train()
-    target = hp.freeze(online, "w")
-    train()
-    assert clears.count == 0
-    online["w"].frozen = False
-    with pytest.raises(ValueError, match="would move 'w'"):
-        train()
-    close(target["w"].value, 1)
-
-
-def test_a_view_that_holds_nothing_follows_the_value(clears):
+@pytest.mark.parametrize(
+    "hold", [hp.freeze, lambda tree: hp.wrap(tree, "w", mask=[T, F]), lambda tree: hp.freeze(copy.deepcopy(tree))]
+)
+def test_a_target_stays_while_a_compiled_step_trains_the_original(hold):
     online, train = training()
     train = jax.jit(train)
     train()
+    target = hold(online)
+    train()
+    close([target["w"].value, online["w"].value], [[0.75, 0.75], [0.5, 0.5]])
+
+
+def test_a_frozen_original_stays_while_its_released_copy_trains():
+    target = hp.freeze({"w": make(1.0, "ref")})
+    online = hp.unfreeze(target)
+    hp.Trainer(optax.sgd(0.25), online).step(lambda: online["w"] * target["w"])
+    close([target["w"].value, online["w"].value], [1, 0.75])
+
+
+def test_a_target_stays_in_the_trainer_of_its_original():
+    w = make(2.0, "ref")
+    params = {"online": w, "target": hp.freeze(w)}
+    hp.Trainer(optax.sgd(0.25), params).step(lambda: params["online"] * params["target"])
+    close([w.value, params["target"].value], [1.5, 2])
+
+
+def test_an_old_target_keeps_its_numbers_in_a_new_trainer():
+    online, train = training()
+    target = hp.freeze(online)
+    train()
+    hp.Trainer(optax.sgd(0.25), target)
+    close(target["b"].value, 1)
+
+
+def test_a_view_with_another_hook_follows_the_value():
+    online, train = training()
     view = hp.wrap(online, hook=hp.hooks.scale(-1))
     train()
-    close(view["w"].value, 0.5)
-    assert clears.count == 0
+    close(view["w"].value, 0.75)
 
 
-def test_two_trainers_may_divide_one_tree():
-    params = hp.freeze({"a": make(1.0, "ref"), "b": make(1.0, "ref")})
-    trainers = [hp.Trainer(optax.sgd(0.25), hp.unfreeze(params, name)) for name in "ab"]
-    for trainer in trainers:
-        trainer.step(lambda p: p["a"] * p["b"], trainer.params)
+@pytest.mark.parametrize("reads_own", [False, True])
+def test_two_trainers_may_divide_one_tree(reads_own, run):
+    params = {"a": make(1.0, "ref"), "b": make(1.0, "ref")}
+    for trainer in [hp.Trainer(optax.sgd(0.25), hp.freeze(params, name)) for name in "ba"]:
+        tree = trainer.params if reads_own else params
+        run(lambda trainer=trainer, tree=tree: trainer.step(lambda: tree["a"] * tree["b"]))()
     close([params["a"].value, params["b"].value], [0.75, 1 - 0.25 * 0.75])
 
 
-def test_a_view_that_is_frozen_inside_the_loss_follows_the_value(run):
+def test_a_function_that_was_compiled_before_the_trainer_sees_a_later_release():
+    original = {"w": make(1.0, "ref")}
+    params = hp.freeze(original)
+    read = jax.jit(lambda: params["w"].value)
+    read()
+    trainer = hp.Trainer(optax.sgd(0.25), params)
+    params["w"].frozen = False
+    trainer.step(lambda: params["w"].value)
+    close([read(), params["w"].value], 0.75)
+
+
+@pytest.mark.parametrize("trains_the_copy", [False, True])
+def test_a_loss_that_reads_a_copy_in_the_place_of_the_trainers_param_is_refused(trains_the_copy):
+    params = {"w": make([1.0, 1.0], "ref"), "b": make(1.0, "ref")}
+    own, read = (params, hp.wrap(params, "w", mask=[T, F]))[:: -1 if trains_the_copy else 1]
+    with pytest.raises(ValueError, match="does not read this Trainer's Param at 'w'"):
+        hp.Trainer(optax.sgd(0.25), own).step(lambda: read["w"].sum() + read["b"])
+    close(params["b"].value, 1)
+
+
+def test_a_copy_that_is_frozen_inside_the_loss_has_the_current_value(run):
     w = make(2.0, "ref")
     trainer = hp.Trainer(optax.sgd(0.25), w)
     train = run(lambda: trainer.step(lambda: w * hp.freeze(w)))
@@ -95,30 +103,31 @@ def test_a_view_that_is_frozen_inside_the_loss_follows_the_value(run):
     close(w.value, 2 * 0.75**2)
 
 
+def test_a_mask_that_is_set_inside_the_loss_lets_the_other_entries_train():
+    w = make([1.0, 1.0], "ref")
+    hp.Trainer(optax.sgd(0.25), w).step(lambda: hp.wrap(w, mask=[T, F]).sum())
+    close(w.value, [0.75, 1])
+
+
 def two_views():
     w = make(2.0, "ref")
-    return {"a": w, "b": hp.freeze(w)}
+    return {"a": w, "b": w.replace(hook=hp.hooks.scale(0.5))}
 
 
 @pytest.mark.parametrize("reading", [lambda f: f, lambda f: lambda tree: f(hp.unwrap(tree)), hp.specialize])
-def test_each_view_in_one_tree_is_read_with_its_own_flag(reading):
-    w = make(2.0, "ref")
+def test_each_view_in_one_tree_is_read_with_its_own_rules(reading):
+    tree = two_views()
     loss = reading(lambda tree: tree["a"] + 10 * tree["b"])
-    hp.Trainer(optax.sgd(1.0), w).step(lambda: loss({"a": w, "b": hp.freeze(w)}))
-    close(w.value, 1)
+    hp.Trainer(optax.sgd(0.25), tree["a"]).step(lambda: loss(tree))
+    close(tree["a"].value, 0.5)
 
 
 @pytest.mark.parametrize(
     "change", [lambda tree: hp.wrap(tree, storage="array"), lambda tree: hp.map(lambda w: w, tree), copy.deepcopy]
 )
-def test_each_view_in_one_tree_keeps_its_flag(change):
+def test_each_view_in_one_tree_keeps_its_rules(change):
     tree = change(two_views())
-    assert (tree["a"].frozen, tree["b"].frozen) == (False, True)
-
-
-def test_a_change_to_one_view_leaves_the_other():
-    tree = hp.wrap(two_views(), "b", hook=hp.hooks.scale(-1))
-    assert tree["a"].hook is None and tree["b"].hook is not None
+    assert (tree["a"].hook, tree["b"].hook) == (None, hp.hooks.scale(0.5))
 
 
 @pytest.mark.parametrize(

@@ -147,19 +147,19 @@ def test_wrap_keeps_a_shared_param_shared():
     assert params["a"] is params["b"]
 
 
-def test_freeze_gives_a_new_flag_on_the_same_numbers():
+def test_a_trainer_on_a_frozen_tree_trains_the_rest_of_the_original():
     params = {"a": ref(1.0), "b": ref(1.0)}
     hp.Trainer(optax.sgd(0.1), hp.freeze(params, "a")).step(lambda: params["a"] + params["b"])
     close([params["a"].value, params["b"].value], [1, 0.9])
     assert not params["a"].frozen
 
 
-def test_a_newer_flag_that_the_trainer_does_not_have_is_refused():
+def test_a_loss_that_reads_a_frozen_copy_sees_it_stay():
     params = {"a": ref(1.0), "b": ref(1.0)}
-    trainer = hp.Trainer(optax.adamw(0.1), params)
+    trainer = hp.Trainer(optax.chain(optax.add_decayed_weights(1.0), optax.sgd(0.1)), params)
     params = hp.freeze(params, "a")
-    with pytest.raises(ValueError, match=r"newer Param for 'a'.*`\.frozen`"):
-        trainer.step(lambda: params["a"] * params["b"])
+    trainer.step(lambda: params["a"] * params["b"])
+    close([params["a"].value, params["b"].value], [1, 0.8])
 
 
 def test_aux_may_hold_params_and_other_objects(run):
@@ -301,4 +301,4 @@ def test_misuse_names_the_fix():
     with pytest.raises(TypeError, match="must return a pair"):
         hp.Trainer(optax.sgd(0.1), w).step(lambda: w * 2, has_aux=True)
     with pytest.raises(ValueError, match="share one value"):
-        hp.Trainer(optax.sgd(0.1), [w, hp.freeze(w)])
+        hp.Trainer(optax.sgd(0.1), [w, w.replace(hook=hp.hooks.scale(2))])

@@ -118,7 +118,7 @@ def test_regrowth_trades_small_weights_for_large_gradients(kind):
 
 def test_rigl_in_a_scan_finds_the_true_support():
     target = np.float32([0] * 7 + [3, -2, 1])
-    tx, params = hp.optimizer(optax.sgd(0.25)), pruning.apply({"v": V}, {"v": np.arange(10) < 3})
+    tx, params = hp.optimizer(optax.sgd(0.25)), pruning.apply({"v": make(V, "dynamic")}, {"v": np.arange(10) < 3})
 
     def loss(params):
         return jnp.sum((params["v"] - target) ** 2)

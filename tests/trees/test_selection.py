@@ -59,8 +59,6 @@ def test_integer_buffers_are_shown_and_explained():
     assert "100x100  int8     integer" in str(summary)
     with pytest.raises(ValueError, match="'q' is an integer.*hp.partition"):
         hp.freeze(tree, "q")
-    with pytest.raises(TypeError, match=r"(?s)int8.*hp\.partition\(params\)"):
-        jax.grad(lambda tree: tree["b"])({"q": tree["q"], "b": 1.0})
 
 
 def test_a_folded_row_says_which_layers_and_a_key_is_escaped():

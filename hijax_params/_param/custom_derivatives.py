@@ -52,7 +52,7 @@ def is_read(param: Readable, caller: Caller) -> bool:
     """Whether this flattening of `param` must give its `.value`."""
     if caller.is_map or (caller.utilities and not caller.is_jax):
         _note_pytree_use(param._reading())
-    call = caller.reader()
+    call = caller.custom_derivative()
     if call is None:
         return False
     function, args = call

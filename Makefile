@@ -25,7 +25,8 @@ test-long: $(VENV)/has-dev
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS) tests/jax_layer/test_operands.py
 
 test-torch: $(VENV)/has-dev $(VENV)/has-torch
-	$(BIN)/python -m pytest -q tests/against_torch.py tests/against_hub.py tests/against_llama.py tests/against_quantizers.py
+	$(INSTALL) --no-deps google-tunix==0.1.7  # only its models are used, and they need none of its dependencies
+	$(BIN)/python -m pytest -q tests/against_*.py
 
 test-install: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q tests/installation.py

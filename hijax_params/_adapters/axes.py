@@ -17,7 +17,7 @@ from .._jax.batching import mapped_axes_shown
 from .._jax.sharding import explicit_spec
 from .._jax.types import Shape, T
 from .._param import Derived, Param
-from .._specialize.uses import Use, uses_in
+from .._specialize.uses import Use, deciding, same_axes, uses_in
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
 from ..derived._low_rank import WeightAxes
@@ -97,7 +97,7 @@ def traced_uses(sites: Sites[T], weights: Sequence[Site], model: Callable[[T], o
 
     types = jax.eval_shape(lambda: [_filled(Reader(sites).value(site)) for site in first.values()])
     with mapped_axes_shown():
-        return uses_in(programs.traced(run, types), dict(enumerate(first)))
+        return uses_in(programs.without_dead_code(jax.make_jaxpr(run)(*types)), dict(enumerate(first)))
 
 
 class _Replacing(Reader):
@@ -118,19 +118,12 @@ def _filled(leaf: Any) -> Any:
 
 
 def is_table(uses: Sequence[Use]) -> bool:
-    return any(use.kind == "lookup" for use in _deciding(uses))
-
-
-def _deciding(uses: Sequence[Use]) -> list[Use]:
-    """Without the lookups that only pick a layer or an expert, and without kernels if any other use can be read."""
-    layers = {axis for use in uses if use.kind != "hidden" and use.kind != "lookup" for axis in use.layers}
-    readable = [use for use in uses if use.kind != "hidden" and not (use.kind == "lookup" and {*use.inputs} <= layers)]
-    return readable or list(uses)
+    return any(use.kind == "lookup" for use in deciding(uses))
 
 
 def agreed_use(uses: Sequence[Use], shape: Shape, stated: Stated) -> Use:
     """The one way in which a weight is used. What the user has stated chooses among several."""
-    found = _deciding(uses)
+    found = deciding(uses)
     by_hand = "Leave it out of `where`, or adapt it in a call without used_by, with its in_axes and stacked."
     if not found:
         raise ValueError(
@@ -145,14 +138,11 @@ def agreed_use(uses: Sequence[Use], shape: Shape, stated: Stated) -> Use:
         raise ValueError(f"used_by splits an axis of this weight into inputs and outputs: {first}. {by_hand}")
     for use in allowed:
         # A table that is also the model's head has its inputs along the rows, as in PEFT.
-        is_head = first.kind == "lookup" and use.kind == "product" and _same(shape, use.inputs, first.outputs)
-        if not (_same(shape, use.layers, first.layers) and (is_head or _same(shape, use.inputs, first.inputs))):
+        is_head = first.kind == "lookup" and use.kind == "product" and same_axes(shape, use.inputs, first.outputs)
+        has_inputs = is_head or same_axes(shape, use.inputs, first.inputs)
+        if not (has_inputs and same_axes(shape, use.layers, first.layers)):
             raise ValueError(
                 f"used_by uses this weight in two ways: with {first}, and with {use}. Leave it out of `where`, or "
                 "adapt it in a call of its own, with the in_axes and stacked that you mean."
             )
     return first
-
-
-def _same(shape: Shape, axes: Sequence[int], others: Sequence[int]) -> bool:
-    return all(shape[axis] == 1 for axis in {*axes} ^ {*others})

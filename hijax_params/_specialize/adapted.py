@@ -1,11 +1,13 @@
 """A weight plus a low-rank change. The operand goes through one factor and then the other, and they never meet.
 
 Both factors are parts in the sense of `moves`, with the rank as one more axis: the change is `(a * b).sum(-1)`. So
-nothing here depends on which axes are inputs, outputs or layers.
+nothing here depends on which axes are inputs, outputs or layers. On a pruned weight the change has a mask. It then has
+no low rank, and is built for one layer or for a few rows at a time.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 
@@ -13,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.sharding import explicit_spec, with_spec
+from .._jax.sharding import Spec, explicit_spec, with_spec
 from .._jax.types import Shape
 from ..derived._low_rank import Lora, WeightAxes
 from .moves import Cast, Move, Reshape, Transpose
@@ -30,6 +32,7 @@ class Adapted(Structure):
     a: Value
     b: Value
     scale: float = static()
+    mask: Value | None = None
 
     @property
     def shape(self) -> Shape:
@@ -40,7 +43,8 @@ class Adapted(Structure):
         return True
 
     def _change(self) -> _Change:
-        return _Change(dense(self.a), dense(self.b), self.shape, self.scale)
+        mask = None if self.mask is None else dense(self.mask)
+        return _Change(dense(self.a), dense(self.b), mask, self.shape, self.scale)
 
     def dense(self) -> jax.Array:
         return self._change().merged(dense(self.base))
@@ -50,16 +54,26 @@ class Adapted(Structure):
         if for_a is None or for_b is None or (base := moved(self.base, move)) is None:
             return None
         if isinstance(move, Cast):  # the factors keep their precision
-            return Adapted(base, self.a, self.b, self.scale)
-        return Adapted(base, moved_anyhow(self.a, for_a), moved_anyhow(self.b, for_b), self.scale)
+            return dataclasses.replace(self, base=base)
+        mask = None if self.mask is None else moved_anyhow(self.mask, move)
+        return Adapted(base, moved_anyhow(self.a, for_a), moved_anyhow(self.b, for_b), self.scale, mask)
 
     def trained_layers(self) -> list[np.ndarray]:
         return trained_layers(self.shape[0], self.base, self.a, self.b)
 
     def product(self, product: Product, other: jax.Array) -> jax.Array | None:
+        if self.mask is not None:
+            return self._masked_product(product, other)
         change = self._change()
         base = multiplied(self.base, product, other) if product.has_labels or change.convolves(product) else None
         return None if base is None else change.added_to(base, product, other)
+
+    def _masked_product(self, product: Product, other: jax.Array) -> jax.Array | None:
+        """The merged weight costs least. But 16 bits would round it, so there the change has a product of its own."""
+        weight = jax.eval_shape(dense, self.base)
+        if weight.dtype.itemsize >= 4 or (base := multiplied(self.base, product, other)) is None:
+            return None
+        return _sum(base, product(self._change().dense(explicit_spec(weight)).astype(weight.dtype), other))
 
 
 @node
@@ -68,16 +82,21 @@ class _Change:
 
     a: jax.Array
     b: jax.Array
+    mask: jax.Array | None
     shape: Shape = static()
     scale: float = static()
 
-    @jax.jit
-    def merged(self, base: jax.Array) -> jax.Array:
+    def dense(self, spec: Spec) -> jax.Array:
         def change(a: jax.Array, b: jax.Array) -> jax.Array:
             axes, dtype = tuple(range(len(self.shape))), widest(a.dtype, b.dtype)
             return self.scale * self._labelled(a).times(self._labelled(b), axes, "highest", dtype).ordered(axes)
 
-        return _sum(base, with_spec(change, explicit_spec(base), self.a, self.b))
+        result = with_spec(change, spec, self.a, self.b)
+        return result if self.mask is None else jnp.where(self.mask != 0, result, 0)
+
+    @jax.jit
+    def merged(self, base: jax.Array) -> jax.Array:
+        return _sum(base, self.dense(explicit_spec(base)))
 
     @jax.jit
     def added_to(self, base: jax.Array, product: Product, other: jax.Array) -> jax.Array:
@@ -143,11 +162,9 @@ def _sum(base: jax.Array, change: jax.Array) -> jax.Array:
     return (base.astype(dtype) + change.astype(dtype)).astype(base.dtype)
 
 
-def adapted(formula: Lora, a: Value, b: Value, base: Value, **more: Value) -> Value:
-    if more:
-        return formula(dense(a), dense(b), dense(base), **{name: dense(part) for name, part in more.items()})
+def adapted(formula: Lora, a: Value, b: Value, base: Value, mask: Value | None = None) -> Adapted:
     a, b = _as_parts(formula.axes(base.shape, a.shape), base.shape, a, b)
-    return Adapted(base, a, b, formula.alpha / a.shape[-1])
+    return Adapted(base, a, b, formula.alpha / a.shape[-1], mask)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -6,6 +6,7 @@ is none, or it returns None, the operands are computed, so nothing that an equat
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias
@@ -137,9 +138,13 @@ class Program(Generic[T]):
     def jaxpr(self) -> Jaxpr:
         return self._closed.jaxpr
 
+    @functools.cached_property
+    def body(self) -> Body:
+        return programs.without_dead_code(self._closed)
+
     def run(self, finish: Callable[[list[Slot]], Any] = list) -> T:
         """The function's result, which may have structures. `finish` gets those of its leaves that were traced."""
-        body = programs.without_dead_code(self._closed)
+        body = self.body
         constants = [self._by_constant[id(x)][1] if id(x) in self._by_constant else x for x in body.constants]
         results = iter(finish(evaluate(body._replace(constants=constants), list(self._arguments.values()))))
         return self._treedef.unflatten(next(results) if x is None else x for x in self._untraced)

@@ -107,7 +107,7 @@ class Reshape(Move):
     def shape(self, before: Shape) -> Shape:
         return self.after
 
-    def _groups(self, before: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    def groups(self, before: Shape) -> Iterator[tuple[list[int], list[int]]]:
         """The smallest sets of axes, before and after, that hold the same entries. Axes of size 1 are in none."""
         old, new = (iter([axis for axis, size in enumerate(shape) if size != 1]) for shape in (before, self.after))
         for first in old:
@@ -117,11 +117,11 @@ class Reshape(Move):
             yield sources, targets
 
     def keeps(self, before: Shape, axis: int) -> int | None:
-        return next((new[0] for old, new in self._groups(before) if old == [axis] and len(new) == 1), None)
+        return next((new[0] for old, new in self.groups(before) if old == [axis] and len(new) == 1), None)
 
     def for_part(self, whole: Shape, part: Shape) -> Move | None:
         after = [1] * len(self.after)
-        for old, new in self._groups(whole):
+        for old, new in self.groups(whole):
             if len(old) == len(new) == 1:
                 after[new[0]] = part[old[0]]
             elif all(part[axis] == whole[axis] for axis in old):

@@ -15,6 +15,7 @@ from .._param import Derived, Param
 from .._trees.frameworks import box_for
 from .._trees.sites import Site, Sites
 from . import derivatives, report
+from .default_axes import check_default_axes
 from .interpreter import Program, Slot, Tracked, computed, type_of, untracked
 from .structure import dense
 from .weights import StructureReader
@@ -132,6 +133,7 @@ def _run(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, obje
     ):
         _report_dense(weights, "the function differentiates its weights; put jax.grad outside hp.specialize")
         return fn(*args, **kwargs), {}
+    check_default_axes(program.body, dict(enumerate(x for x, slot in weights.items() if isinstance(slot, Tracked))))
     if equation := derivatives.stale_closure(program):
         program = Program(on_arrays, list(weights.values()), as_constants=True)
         equation = derivatives.stale_closure(program)

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
-from .._jax import equations, programs
+from .._jax import equations
 from .._jax.equations import Body
+from .._jax.primitives import ragged_dot_p, shard_map_p
 from .._jax.types import Shape
+from . import report
 from .moves import Reshape
 
 _OTHER = (-1,)  # on an axis that the weight does not have, such as that of the ids of a lookup
@@ -31,9 +33,20 @@ class Use(NamedTuple):
     equation: JaxprEqn
 
     def __str__(self) -> str:
-        line = programs.line_of(self.equation)
         axes = "" if self.kind == "hidden" else f"in_axes={self.inputs}, stacked={self.layers or 0} "
-        return f"{axes}at {programs.name_of(self.equation)}{f' ({line})' if line else ''}"
+        return axes + report.where(self.equation)
+
+
+def deciding(uses: Sequence[Use]) -> list[Use]:
+    """Without the lookups that only pick a layer or an expert, and without kernels if any other use can be read."""
+    layers = {axis for use in uses if use.kind != "hidden" and use.kind != "lookup" for axis in use.layers}
+    readable = [use for use in uses if use.kind != "hidden" and not (use.kind == "lookup" and {*use.inputs} <= layers)]
+    return readable or list(uses)
+
+
+def same_axes(shape: Shape, axes: Iterable[int], others: Iterable[int]) -> bool:
+    """An axis of size 1 makes no difference."""
+    return all(shape[axis] == 1 for axis in {*axes} ^ {*others})
 
 
 class _View(NamedTuple):
@@ -56,7 +69,7 @@ class _View(NamedTuple):
 
     def reshaped(self, before: Shape, after: Shape) -> _View:
         labels: list[tuple[int, ...]] = [()] * len(after)
-        for old, new in Reshape(after)._groups(before):
+        for old, new in Reshape(after).groups(before):
             for axis in new:
                 labels[axis] = sum((self.labels[source] for source in old), ())
         return self._replace(labels=tuple(labels))
@@ -124,7 +137,7 @@ class _Reading:
             return self._bodies(equation, operands)
         if primitive is primitives.conv_general_dilated_p:
             self._convolution(equation, operands[1])
-        elif primitive is primitives.dot_general_p or "ragged_dot_dimension_numbers" in equation.params:
+        elif primitive in (primitives.dot_general_p, ragged_dot_p):
             self._dot(equation, operands)
         elif equation.params.keys() & {"grid_mapping", "target_name"}:  # a Pallas kernel, or a foreign one
             for view in _joined(operands) or ():
@@ -192,7 +205,7 @@ class _Reading:
 
 
 def _has_bodies(equation: JaxprEqn) -> bool:
-    loops = (primitives.scan_p, primitives.while_p, primitives.cond_p, programs.shard_map_p)
+    loops = (primitives.scan_p, primitives.while_p, primitives.cond_p, shard_map_p)
     is_custom = equations.brings_its_own_derivative(equation) and equation.primitive is not primitives.linear_solve_p
     return equation.primitive in loops or equations.is_call(equation) or is_custom
 
@@ -243,6 +256,6 @@ def _moved(equation: JaxprEqn, view: _View, source: object, result: object) -> _
         order = params["dimensions"] if primitive is primitives.reshape_p and params["dimensions"] else None
         order = range(len(before)) if order is None else order
         return view.arranged(order).reshaped(tuple(before[axis] for axis in order), after) if all(after) else None
-    if primitive is programs.unstack_p:
+    if primitive is jax.lax.unstack_p:
         return view.picked([params["axis"]]).arranged(i for i in range(len(before)) if i != params["axis"])
     return view.picked(_cut_to_one(source, result)) if len(before) == len(after) else None

@@ -17,10 +17,11 @@ from .._storage import storage_for
 from .._trees import paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ..derived._lora import Lora
+from ..derived._low_rank import Lora
 from ..derived._quantize import Quantized
 from . import custom, report
 from .adapted import adapted
+from .dora import dora
 from .frozen import Frozen
 from .held import Held, held
 from .interpreter import Slot, Tracked, call, tracked, untracked
@@ -31,7 +32,7 @@ from .structure import Value
 Found = Callable[..., None]  # tells `explain` what kind of weight this is, and perhaps why it is dense
 
 _BUILT_IN: dict[type, tuple[str, Callable[..., Value]]] = {
-    Lora: ("adapter", adapted),
+    Lora: ("adapter", lambda fn, **parts: (dora if "length" in parts else adapted)(fn, **parts)),
     Quantized: ("quantized", quantized),
 }
 

@@ -279,3 +279,22 @@ def test_an_equinox_model_under_vmap():
     tree = hp.lora(hp.freeze(eqx.nn.Sequential(layers)), rank=2, key=KEY, used_by=loss)
     assert list(axes_in(tree).values()) == [((), (1, 2)), ((), (1,))]
     assert_gradients_are_those_of_the_merged_weights(tree, loss)
+
+
+@pytest.mark.parametrize(
+    ("name", "stated"),
+    [("x @ w.T", {}), ("heads", {}), ("scan", {}), ("scan", {"in_axes": 1}), ("scan over axis 1", {"stacked": 1})]
+    + [(name, {}) for name in ("fori_loop", "ragged_dot", "PyTorch's convolution")],
+)
+def test_specialize_refuses_default_axes_that_the_program_contradicts(name, stated):
+    shape, program, layers, inputs = PROGRAMS[name]
+    explain = hp.specialize(lambda p: program(p["w"])).explain
+    with pytest.raises(ValueError, match=rf"at 'w': .*default axes.*used with in_axes=\({inputs[0]},.*used_by="):
+        explain(hp.lora(shapes(w=shape), "w", rank=2, key=KEY, **stated))
+    explain(hp.lora(shapes(w=shape), "w", rank=2, key=KEY, in_axes=inputs, stacked=layers))
+
+
+def test_specialize_accepts_stated_axes_and_defaults_that_one_use_agrees_with(capsys):
+    tree = hp.lora(LANGUAGE_MODEL, "embed", rank=2, key=KEY)
+    hp.specialize(language_model).explain(hp.lora(tree, "kernels", rank=2, key=KEY, in_axes=2, stacked=0))
+    assert capsys.readouterr().out.count("adapter; cheap") == 2

@@ -20,8 +20,8 @@ MESH = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
 class Draw:
     """A program is a function from a weight and a scalar to a scalar. It draws as it is traced, from its own seed."""
 
-    def __init__(self, seed, depth, is_mapped=False):
-        self.rng, self.depth, self.is_mapped = np.random.default_rng(seed), depth, is_mapped
+    def __init__(self, seed, depth, way, is_mapped=False):
+        self.rng, self.depth, self.way, self.is_mapped = np.random.default_rng(seed), depth, way, is_mapped
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -37,34 +37,47 @@ class Draw:
 
     def inner(self, is_mapped=False):
         seed = self.rng.integers(2**32)
-        return lambda w, x: Draw(seed, self.depth - 1, self.is_mapped or is_mapped).program(w, x)
+        return lambda w, x: Draw(seed, self.depth - 1, self.way, self.is_mapped or is_mapped).program(w, x)
 
     def program(self, w, x):
         for _ in range(self.rng.integers(3)):
-            w = self.pick(*MOVES)(self, w) if w.ndim else w
+            w = self.pick(*MOVES)(self, w, x) if w.ndim else w
         return self.pick(*(BODIES if self.depth else USES))(self, w, x) if w.ndim else w * x
 
-    def transposed(self, w):
+    def transposed(self, w, x):
         return w.transpose(self.rng.permutation(w.ndim))
 
-    def reshaped(self, w):
+    def reshaped(self, w, x):
         at = self.axis(w)
         middles = [(-1,), (1, w.shape[at], -1), (2, -1) if w.shape[at] % 2 == 0 else (-1, 1)]
         return w.reshape(*w.shape[:at], *self.pick(*middles), *w.shape[at + self.pick(1, 2) :])
 
-    def sliced(self, w):
+    def sliced(self, w, x):
         at = self.axis(w)
         start = int(self.rng.integers(w.shape[at]))
         index = self.pick(slice(start, None), slice(start + 1), slice(None, None, 2), start, jnp.asarray(start))
         return w[(*[slice(None)] * at, index)]
 
-    def split(self, w):
+    def split(self, w, x):
         at = self.axis(w)
         return self.pick(*self.pick(jnp.unstack(w, axis=at), jnp.array_split(w, min(2, w.shape[at]), at)))
 
-    def constrained(self, w):
+    def constrained(self, w, x):
         spec = P(*[None] * self.axis(w), "x")
         return w if self.is_mapped else jax.lax.with_sharding_constraint(w, NamedSharding(MESH, spec))
+
+    def scaled(self, w, x):
+        sizes = [size if axis in (self.axis(w), self.axis(w)) else 1 for axis, size in enumerate(w.shape)]
+        factor = self.pick(0.7, 2 + jnp.sin(x), 2 + self.array(x, *sizes))
+        return self.pick(jnp.multiply, jnp.divide, lambda w, factor: factor * -w)(w, factor)
+
+    def ragged(self, w, x):
+        if w.ndim != 3 or self.is_mapped or self.way not in RAGGED_WAYS:
+            return self.product(w, x)
+        group, summed, _ = self.rng.permutation(3).tolist()
+        sizes = self.rng.multinomial(self.pick(5, 4), np.full(w.shape[group], 1 / w.shape[group])).astype(np.int32)
+        numbers = jax.lax.RaggedDotDimensionNumbers((([1], [summed]), ([], [])), [0], [group])
+        return self.scalar(jax.lax.ragged_dot_general(self.array(x, 5, w.shape[summed]), w, sizes, numbers))
 
     def product(self, w, x):
         axes, summed, batch = self.rng.permutation(w.ndim).tolist(), self.pick(0, 1, 1, 1, 2), self.pick(0, 0, 1)
@@ -114,6 +127,16 @@ class Draw:
         )
         return x + self.scalar(outputs)
 
+    def looped(self, w, x):
+        if self.way != "forward" or self.is_mapped:  # JAX has no reverse mode for it
+            return self.scanned(w, x)
+        step, test = self.inner(), self.inner()
+
+        def goes_on(carry):
+            return (carry[0] < 2) & (test(w, carry[2]) < 100)
+
+        return jax.lax.while_loop(goes_on, lambda c: (c[0] + 1, c[1], jnp.tanh(step(*c[1:]))), (0, w, x))[2]
+
     def mapped(self, w, x):
         if self.is_mapped:
             return self.called(w, x)
@@ -132,22 +155,35 @@ class Draw:
             lambda: rows,
             lambda: rows.replace(storage="array"),
             lambda: hp.Param(value, frozen=True),
-            lambda: tools.quantized(value, block=self.pick(2, 4)),
+            lambda: tools.quantized(value, self.pick(2, 4), self.pick(jnp.int8, "nf4", jnp.float8_e4m3fn)),
         ]
         weight, kind = self.pick(*bases)(), self.pick("itself", "adapted", "adapted", "own")
         if kind == "own":
             return hp.Derived(tools.Scaled(len(shape) - 2), gain=normal(*shape[:-2], shape[-1]), weight=weight)
         if kind == "adapted":
-            stacked = int(self.rng.integers(len(shape) - 1))
-            weight = tools.adapted(weight, stacked=stacked, in_axes=self.pick(None, stacked, -1))
+            stacked, is_dora = int(self.rng.integers(len(shape) - 1)), self.pick(False, False, True)
+            weight = tools.adapted(weight, stacked=stacked, in_axes=self.pick(None, stacked, -1), dora=is_dora)
             if stacked:
                 weight = hp.freeze(weight, self.pick("a", ["a", "b"], ["a", "b"]), index=chosen % shape[0])
         return weight
 
 
-MOVES = [Draw.transposed, Draw.transposed, Draw.reshaped, Draw.reshaped, Draw.sliced, Draw.split, Draw.constrained]
-USES = [Draw.product, Draw.product, Draw.product, Draw.lookup, Draw.lookup, Draw.convolution, Draw.without_rule]
-BODIES = [Draw.called, Draw.called, Draw.scanned, Draw.scanned, Draw.branched, Draw.mapped]
+MOVES = [Draw.transposed, Draw.reshaped, Draw.scaled] * 2 + [Draw.sliced, Draw.split, Draw.constrained]
+USES = [Draw.product, Draw.lookup, Draw.ragged] * 2 + [Draw.product, Draw.convolution, Draw.without_rule]
+BODIES = [Draw.called, Draw.called, Draw.scanned, Draw.looped, Draw.looped, Draw.branched, Draw.mapped]
+
+
+def behind_custom_rule(loss, draw):
+    """`loss`, with its scalar from a custom derivative that closes over a frozen weight or a function of it."""
+    reading = draw.pick(lambda frozen: frozen, jnp.transpose)
+
+    def whole(weights, x):
+        frozen = reading(weights[1])
+        total = jax.custom_vjp(lambda x: jnp.sum(x * frozen))
+        total.defvjp(lambda x: (total(x), None), lambda _, cotangent: (2 * cotangent * frozen.sum(),))
+        return loss(weights[0], total(x))
+
+    return whole
 
 
 def derivatives(loss, way, w, x):
@@ -159,6 +195,8 @@ def derivatives(loss, way, w, x):
     tangents, gradient = jax.tree.map(direction, (w, x)), jax.value_and_grad(loss, (0, 1))
     if way == "forward":
         return jax.jvp(loss, (w, x), tangents)
+    if way == "custom rule":
+        return gradient(w, x)
     if way == "forward over reverse":
         return jax.jvp(gradient, (w, x), tangents)
     if way == "reverse over reverse":
@@ -169,15 +207,20 @@ def derivatives(loss, way, w, x):
     return jax.value_and_grad(lambda stack: jax.vmap(loss, (0, None))(stack, x).prod())(stack)
 
 
-WAYS = ["forward", "forward over reverse", "reverse over reverse", "vmap over data", "vmap over weights"]
+RAGGED_WAYS = ["forward", "forward", "forward over reverse", "custom rule"]  # JAX has no others for `ragged_dot`
+WAYS = [*RAGGED_WAYS, "reverse over reverse", "vmap over data", "vmap over weights"]
 
 
 def check(seed):
-    draw = Draw(seed, depth=seed % 3 + 1)
-    w, loss, way = draw.weight(), draw.inner(), WAYS[seed % len(WAYS)]
+    way = WAYS[seed % len(WAYS)]
+    draw = Draw(seed, seed % 3 + 1, way)
+    w, loss = draw.weight(), draw.inner()
+    if way == "custom rule":
+        frozen = draw.pick(tools.quantized, hp.freeze)(normal(2, 4))
+        w, loss = (w, frozen), behind_custom_rule(loss, draw)
     results = [
-        jax.jit(derivatives, static_argnums=(0, 1))(wrap(loss), way, w, jnp.float32(0.3))
-        for wrap in (tools.unwrapping, hp.specialize)
+        jit(derivatives, static_argnums=(0, 1))(wrap(loss), way, w, jnp.float32(0.3))
+        for jit, wrap in ((jax.jit, tools.unwrapping), (hp.jit, hp.specialize))
     ]
     tools.assert_trees_close(results[1], results[0])
 

@@ -141,15 +141,26 @@ BY_FUNCTION = {
     "scipy.special": {
         **_each("expn jn kn yn polygamma", 1, A),
         "bessel_jn": (A, {"v": 1, "n_iter": 10}),
+        "gammasgn": (A - 0.89 + B / 100,),
         "iv": (1, A),
         "multigammaln": (A, 1),
+        "ndtri_exp": (-A,),
         "sph_harm_y": (COUNTS, COUNTS - 1, V, V[::-1], {"n_max": 2}),
         "zeta": (A + 1, B),
     },
+    "scipy.stats": {"mode": (np.resize(B, (3, 2)),)},
+    "scipy.stats.bernoulli": _each("logpmf pmf", COUNTS - 1, V[::-1] / 2),
+    "scipy.stats.betabinom": _each("logpmf pmf", COUNTS, 3, A, B),
+    "scipy.stats.binom": _each("logpmf pmf", COUNTS, 3, A),
     "scipy.stats.dirichlet": _each("logpdf pdf", V, V + 1),
+    "scipy.stats.geom": _each("logpmf pmf", COUNTS, A),
     "scipy.stats.multinomial": _each("logpmf pmf", COUNTS, 3, V),
     "scipy.stats.multivariate_normal": _each("logpdf pdf", V, V[::-1], A),
+    "scipy.stats.nbinom": _each("logpmf pmf", COUNTS, 3, A),
+    "scipy.stats.pareto": _each("cdf logcdf logpdf logsf pdf sf", A + 1, B),
+    "scipy.stats.poisson": _each("cdf logpmf pmf", COUNTS, A),
     "scipy.stats.truncnorm": _each("cdf isf logcdf logpdf logsf pdf ppf sf", A, B / 4, B + 1),
+    "scipy.stats.uniform": _each("logpdf pdf", A, -B, A + 2),
 }
 
 # These take any pytree, so to them a Param is a container, which does not match an array in their other arguments.

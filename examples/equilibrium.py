@@ -1,7 +1,7 @@
 """A deep equilibrium classifier on the digits, whose input layer is frozen.
 
 The hidden state is the solution of `z = tanh(z @ W + input)`: one layer, applied until nothing changes. The gradient
-comes from the solution alone, so no step of the iteration is stored.
+comes from the solution alone, so no step of the iteration is stored. Both solves have a budget of 30 steps.
 """
 
 import jax
@@ -24,7 +24,9 @@ def equilibrium(params, x):
     injected = x @ embed["kernel"] + embed["bias"] + core["bias"]
     # tanh has a slope of at most 1, so a spectral norm below 1 makes the iteration converge for any input.
     kernel = core["kernel"] * CONTRACTION / jnp.maximum(jnp.linalg.norm(core["kernel"], 2), CONTRACTION)
-    return hp.fixed_point(lambda z: jnp.tanh(z @ kernel + injected), jnp.zeros_like(injected), tol=1e-4)
+    return hp.fixed_point(
+        lambda z: jnp.tanh(z @ kernel + injected), jnp.zeros_like(injected), tol=1e-4, max_steps=30, truncate=True
+    )
 
 
 def logits(params, x):

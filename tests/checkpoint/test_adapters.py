@@ -218,6 +218,21 @@ def test_a_weight_that_may_be_a_table_needs_embeddings(tmp_path, name, in_axes):
     assert f"{module}.lora_A.weight" in tensors_of(tmp_path)
 
 
+def test_used_by_tells_which_way_round_a_weight_is_and_whether_it_is_a_table_or_in_groups(tmp_path):
+    base = {"words.weight": SQUARE, "patch_embedding.weight": SQUARE}
+    tree = adapt(base, "*", used_by=lambda p: p["words.weight"][jnp.array([1])] @ p["patch_embedding.weight"].T)
+    for saved in (tree, None):  # a tree that was loaded knows it too
+        hp.save_adapter(tmp_path, saved or hp.load_adapter(base, tmp_path))
+        assert {"words.lora_embedding_A", "patch_embedding.lora_A.weight"} < tensors_of(tmp_path).keys()
+        close(changes(tmp_path)["patch_embedding"], tree["patch_embedding.weight"].value - SQUARE, 1e-4)
+
+    def in_groups(p):
+        return jax.lax.conv_general_dilated(jnp.ones((1, 4, 5)), p["c.weight"], (1,), "SAME", feature_group_count=2)
+
+    with pytest.raises(ValueError, match="'c.weight'.*convolution in groups"):
+        hp.save_adapter(tmp_path, hp.lora({"c.weight": normal(4, 2, 3)}, rank=2, key=KEY, used_by=in_groups))
+
+
 def test_modules_of_any_rank_and_alpha_share_those_of_the_config_and_get_their_own_back(tmp_path):
     base = {name: {"kernel": W} for name in ("Dense_0", "Dense_1")} | {"Block_0": {"Dense_0": {"kernel": W}}}
     tree = hp.freeze(base)
@@ -357,12 +372,17 @@ def test_the_trainable_rows_of_a_table_go_both_ways(tmp_path):
     assert_same(hp.load_adapter(tied_model(), tmp_path), tree)
 
     rows = pair("q") | {"embed_tokens.token_adapter.trainable_tokens_delta": A}
-    loaded = hp.load_adapter(tied_model(), write(tmp_path, rows, trainable_token_indices=[2, 1]))
+    loaded = hp.load_adapter(tied_model(), write(tmp_path, rows, trainable_token_indices=[2.0, 1]))
     equal(hp.unwrap(loaded)["lm_head.weight"], [W[0], A[1], A[0]])
     equal(loaded["embed_tokens.weight"].trainable[:, 0], [False, True, True])
     with pytest.raises(ValueError, match="'embed_tokens.weight': it trains beside the tree's earlier adapter"):
         hp.load_adapter(tree, tmp_path)
-    for indices, message in [([1, 1], "trainable_token_indices has"), ([1, 3], "longer table"), ("1", "has '1'")]:
+    for indices, message in [
+        ([1, 1], "trainable_token_indices has"),
+        ([1], "names 1 rows"),
+        ([1, 3], "longer table"),
+        ("1", "has '1'"),
+    ]:
         with pytest.raises(ValueError, match=message):
             hp.load_adapter(tied_model(), write(tmp_path, rows, trainable_token_indices=indices))
 
@@ -415,6 +435,13 @@ def test_ref_factors_are_filled_in_place_or_not_at_all(tmp_path):
     equal(tree["q.weight"].value, SQUARE)
     hp.load_adapter(tree, tmp_path, rename={"head.*": None})
     close(tree["q.weight"].value, SQUARE + 3 * B @ A)
+
+
+def test_a_whole_ref_is_filled_and_released_in_place(tmp_path):
+    tree = hp.freeze(hp.wrap({"q.weight": SQUARE, "head.weight": W}, storage="ref"))
+    hp.load_adapter(tree, write(tmp_path, pair("q") | {"head.weight": -W}, modules_to_save=["head"]))
+    equal(tree["head.weight"].value, -W)
+    assert trainable(tree) == {"head.weight"}
 
 
 def test_what_else_trains_is_saved_on_request_and_trains_after_loading(tmp_path):

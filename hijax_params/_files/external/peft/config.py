@@ -127,10 +127,18 @@ class Config:
         alpha = next(number for pattern, number in self._alphas if pattern.fullmatch(name))
         return alpha * math.sqrt(self.rank(name)) if self.entries.get("use_rslora") else alpha
 
-    def rows(self, module: str) -> object:
-        """The trainable rows of a table, unchecked."""
+    def rows(self, module: str) -> list[int]:
+        """The trainable rows of a table."""
         rows = self.entries.get("trainable_token_indices")
-        return next((x for key, x in rows.items() if ends_with(module, key)), None) if isinstance(rows, dict) else rows
+        if isinstance(rows, dict):
+            rows = next((x for key, x in rows.items() if ends_with(module, key)), None)
+        are_whole = isinstance(rows, list) and all(type(x) in (int, float) and x >= 0 and x % 1 == 0 for x in rows)
+        if not (rows and are_whole and len(set(rows)) == len(rows)):
+            raise ValueError(
+                f"trainable_token_indices has {rows!r:.60} for {module!r}, but it must list the different whole "
+                "numbers of the rows that the file holds."
+            )
+        return list(map(int, rows))
 
     def require_same(self, saved: Mapping[str, Any]) -> None:
         """`saved` is the config that was written together with the weights."""

@@ -149,10 +149,8 @@ class _Reader(Generic[T]):
         shape = weight.axes.tensor_shape
         name = weight.pieces[index]
         stored_base = self.whole.get(name)
-        rows = rows if isinstance(rows, list) and all(type(row) is int and row >= 0 for row in rows) else None
-        if not rows or len(set(rows)) < len(rows) or values.shape != (len(rows), *shape[1:]) or len(shape) != 2:
-            given = f"{self.config.rows(module)!r:.60}"
-            problem = f"it has shape {values.shape}, the table {shape}, and trainable_token_indices has {given}."
+        if values.shape != (len(rows), *shape[1:]) or len(shape) != 2:
+            problem = f"it has shape {values.shape}, and the config names {len(rows)} rows of a table of shape {shape}."
         elif max(rows) >= shape[0]:
             problem = naming.longer_table(weight, max(rows) + 1)
         elif weight.depth or (not stored_base and is_abstract(self.modules.source(weight.site).leaf)):

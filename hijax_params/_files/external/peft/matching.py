@@ -86,7 +86,11 @@ class Match:
             a, b = other.factors(index)
             theirs, lengths = other.pairs[index], [x.length.fetch() for x in (pair, other.pairs[index]) if x.length]
             is_same = all(map(np.array_equal, self.factors(index), (b.mT, a.mT) if is_flipped else (a, b)))
-            if not is_same or pair.scale != theirs.scale or (lengths and (is_flipped or not np.array_equal(*lengths))):
+            if (
+                not is_same
+                or pair.scale != theirs.scale
+                or (lengths and (is_flipped or (lengths[0] != lengths[1]).any()))
+            ):
                 return False
         return True
 

@@ -21,7 +21,7 @@ from helpers import IS_LONG
 
 import hijax_params as hp
 
-DRAWS, WORDS, KEY = 1000 if IS_LONG else 200, 6, jax.random.key(0)
+DRAWS, WORDS, KEY = 1000 if IS_LONG else 200, 6, jax.random.key(0, impl="rbg")
 NAMES = ["proj", "block.proj", "block.inner.proj", "q_proj", "block.q_proj", "Dense_0", "Block_0.Dense_0", "out"]
 ODD_NAMES = ["patch_embedding", "block.embed_out", "c_proj", "table"]
 nn = torch.nn

@@ -15,7 +15,7 @@ from helpers import close, equal
 
 import hijax_params as hp
 
-RNG, KEY = np.random.default_rng(0), jax.random.key(1)
+RNG, KEY = np.random.default_rng(0), jax.random.key(1, impl="rbg")  # which compiles soonest
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 

@@ -234,15 +234,18 @@ class _Reader(Generic[T]):
         widest = max(match.pairs.values(), key=lambda pair: pair.rank)
         own, original = match.own, widest.original
         fn = Lora.along(own.axes, widest.alpha, match.inputs_from)
-        fresh = initial_factors(own.axes, base, widest.rank, key_for(jax.random.key(0), site.path))
-        values = {name: np.array(to_host(x)) for name, x in fresh.items()}
+        start = functools.partial(initial_factors, own.axes, base, widest.rank, key_for(jax.random.key(0), site.path))
+        if sum(pair.rank for pair in match.pairs.values()) < widest.rank * len(own.weight.pieces):
+            values = {name: np.array(to_host(x)) for name, x in start().items()}
+        else:  # the file has every number, and drawing random ones would compile a program for each shape
+            values = {name: np.zeros(x.shape, x.dtype) for name, x in jax.eval_shape(start).items()}
         if self.config.use_dora:
             values["length"] = np.zeros(own.axes.length_shape(base.shape), values["a"].dtype)
             if len(match.pairs) < len(own.weight.pieces):
                 if is_abstract(base):
                     raise ValueError("layers with no DoRA start from the base's numbers. Load the base first.")
                 value = Reader(self.sites).value(self.modules.base(site))
-                values["length"][...] = fn.starting_length(base=value, **fresh)
+                values["length"][...] = fn.starting_length(*(jnp.asarray(values[x]) for x in "ab"), value)
         for index, pair in match.pairs.items():
             a, b = match.factors(index)
             b = b.astype(values["b"].dtype) * (pair.scale / (widest.alpha / widest.rank))

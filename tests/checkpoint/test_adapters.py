@@ -218,6 +218,12 @@ def test_a_weight_that_may_be_a_table_needs_embeddings(tmp_path, name, in_axes):
     assert f"{module}.lora_A.weight" in tensors_of(tmp_path)
 
 
+def test_in_axes_of_the_trees_adapters_that_the_file_contradicts_are_not_trusted(tmp_path):
+    tree = hp.lora({"c_attn.weight": W.T, "c_proj.weight": SQUARE}, "*", rank=2, key=KEY, in_axes=-1)
+    with pytest.raises(ValueError, match=r"'c_attn.weight' of shape \(4, 3\) with in_axes=\(1,\)"):
+        hp.load_adapter(tree, write(tmp_path, pair("c_attn", b=B[:3]) | pair("c_proj"), fan_in_fan_out=True))
+
+
 def test_used_by_tells_which_way_round_a_weight_is_and_whether_it_is_a_table_or_in_groups(tmp_path):
     base = {"words.weight": SQUARE, "patch_embedding.weight": SQUARE}
     tree = adapt(base, "*", used_by=lambda p: p["words.weight"][jnp.array([1])] @ p["patch_embedding.weight"].T)
@@ -551,6 +557,7 @@ def test_an_adapter_for_another_model_lists_what_does_not_fit(tmp_path):
         ("wte.weight", (3, 4), pair("q") | {"wte.weight": SQUARE}, "for a longer table"),
         ("c.weight", (4, 2, 3), pair("c", normal(2, 4, 3), normal(4, 1, 1)), "convolution in groups"),
         ("c/kernel", (3, 4, 4), pair("c", normal(2, 4, 3), normal(4, 2, 1)), "pass transpose="),
+        ("c.weight", (3, 2, 2), pair("c", b=B[:3]), "does not have"),  # the order of its inputs is not known
         ("c.weight", (4, 4), pair("c") | {"c.lora_magnitude_vector": W[0]}, "use_dora is False"),
     ],
 )

@@ -198,7 +198,9 @@ class Matcher:
         pair, is_matrix = self._first(weight), len(weight.axes.groups) == 2
         has_experts = pair.is_parameter and len(weight.axes.groups) == 3
         recorded = pair.original.is_input if pair.original else self.record.inputs_by_path.get(weight.site.path)
-        options = Factoring.all_for(weight, has_experts)
+        options, stated = Factoring.all_for(weight, has_experts), None
+        if not pair.is_table and len(pair.down.shape) == 2:
+            stated = self.modules.stated_inputs(weight, has_experts)
         if is_matrix and (pair.is_table or pair.is_parameter):
             options = [Factoring.of(weight, [pair.is_table, not pair.is_table])]
         elif recorded and len(recorded) == len(weight.axes.groups):
@@ -206,23 +208,17 @@ class Matcher:
         elif len(pair.down.shape) > 2:  # a convolution, whose factor shows the order of its inputs
             is_in_order = pair.down.shape[1:] == weight.axes.tensor_shape[1:]
             options = options[:1] * (is_in_order and not (naming.is_flax(weight) and weight.axes.is_identity))
-        elif told := self.modules.stated_inputs(weight, has_experts) or _adapted_as(weight, has_experts):
-            options = [*dict.fromkeys([*options, told])]
+        elif (known := _known_inputs(weight)) and not (stated or has_experts or known.is_convolution):
+            options = [known]
+        else:
+            told = stated or _adapted_as(weight, has_experts)
+            options = [x for x in dict.fromkeys([*options, told]) if x and not x.is_convolution]
         return [option for option in options if all(option.sizes == pair.sizes for pair in pairs)]
 
     def _oriented(self, weight: Weight, pairs: dict[Shape, Pair]) -> Match | None:
         pair, fitting = self._first(weight), self._fitting(weight)
         if not fitting:
-            shape, problem = weight.axes.tensor_shape, ""
-            if len(pair.down.shape) > 2:
-                problem = " For a convolution, pass transpose= with PyTorch's order, 'out in h w'."
-            if len(shape) == 2 and pair.sizes[pair.is_table] == shape[1] and pair.sizes[not pair.is_table] > shape[0]:
-                is_vocabulary = pair.is_table or last_key(pair.module) == "lm_head"
-                problem = f" {naming.longer_table(weight, pair.sizes[not pair.is_table]).capitalize()}" * is_vocabulary
-            self.problems.append(
-                f"{pair.module!r}: its factors are for {pair.sizes[0]} inputs and {pair.sizes[1]} outputs, which "
-                f"{weight.site.path!r} of shape {weight.axes.shape} does not have.{problem}"
-            )
+            self.problems.append(f"{pair.module!r}: {_why_not(weight, pair)}")
             return None
         has_experts = fitting[0].has_experts
         theirs = fitting[0] if len(fitting) == 1 else self._settled(weight, fitting)
@@ -246,9 +242,7 @@ class Matcher:
     def _settled(self, weight: Weight, fitting: list[Factoring]) -> Factoring | None:
         """Which way round a square weight is."""
         pair, has_experts = self._first(weight), fitting[0].has_experts
-        is_known = not has_experts and has_formula(weight.leaf, Lora) and naming.has_known_inputs(weight.leaf)
-        old = _adapted_as(weight, has_experts) if is_known else None
-        if stated := self.modules.stated_inputs(weight, has_experts) or old:
+        if stated := self.modules.stated_inputs(weight, has_experts):
             return stated if stated in fitting else None
         if has_experts:  # their module tells PEFT how all its tensors lie, and PEFT's versions disagree on its meaning
             module = naming.parent(weight.site.path)
@@ -260,11 +254,10 @@ class Matcher:
         if pair.original:  # it recorded no inputs, as the name tells them
             return next(filter(self._is_expected, fitting), None)
         # A model with GPT-2's layers has others too, such as its head, so there the flag needs the name to agree.
-        is_doubtful = self.config.fan_in_fan_out and not (
-            naming.is_named_as_conv1d(pair.module) or naming.is_flax(weight)
-        )
-        if is_doubtful and any(x is not weight and not self._first(x).is_table for x in self._pairs):
-            return None
+        if self.config.fan_in_fan_out and not (naming.is_named_as_conv1d(pair.module) or naming.is_flax(weight)):
+            layers = [x for x in self._pairs if not self._first(x).is_table]
+            if len(layers) > 1:
+                return None
         expected = [x for x in fitting if self._is_expected(x)]
         return expected[0] if len(expected) == 1 and naming.is_flax(weight) not in self._mixed else None
 
@@ -295,6 +288,24 @@ class Matcher:
             if known is not None and not self._is_expected(known):
                 found.add(naming.is_flax(weight))
         return found
+
+
+def _why_not(weight: Weight, pair: Pair) -> str:
+    shape, (rows, width) = weight.axes.tensor_shape, pair.sizes if pair.is_table else pair.sizes[::-1]
+    if (pair.is_table or last_key(pair.module) == "lm_head") and shape[1:] == (width,) and rows > shape[0]:
+        return naming.longer_table(weight, rows)
+    told = f" with in_axes={known.inputs}" if (known := _known_inputs(weight)) else ""
+    advice = " For a convolution, pass transpose= with PyTorch's order, 'out in h w'." * (len(pair.down.shape) > 2)
+    return (
+        f"its factors are for {pair.sizes[0]} inputs and {pair.sizes[1]} outputs, which {weight.site.path!r} of shape "
+        f"{weight.axes.shape}{told} does not have.{advice}"
+    )
+
+
+def _known_inputs(weight: Weight) -> Factoring | None:
+    """Those of the adapter that the weight has already, unless they are only the default."""
+    old = _adapted_as(weight, has_experts=False)
+    return old if old and naming.has_known_inputs(weight.leaf) else None
 
 
 def _adapted_as(weight: Weight, has_experts: bool) -> Factoring | None:

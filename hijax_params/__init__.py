@@ -1,6 +1,6 @@
 """Parameters that carry their own training rules, which any `jax.grad` obeys."""
 
-from . import _pickles, constraints, derived, hooks, pruning  # noqa: F401  (`_pickles` keeps released pickles loading)
+from . import constraints, derived, hooks, pickles, pruning  # noqa: F401  (`pickles` has no public name)
 from ._adapters import lora, mix_adapters, without_adapters
 from ._files import from_state, load, load_adapter, load_weights, save, save_adapter, save_weights, to_state
 from ._implicit import custom_gradient, fixed_point

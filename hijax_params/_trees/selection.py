@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 
 from . import frameworks
 from . import paths as _paths
-
-if TYPE_CHECKING:
-    from .sites import Site, Sites
+from .nodes import Site
 
 Selector = str | re.Pattern[str] | Callable[[str, Any], bool] | Callable[..., object]  # the last is an NNX filter
 Where = Selector | Collection[Selector] | None
 
 
-def parameters(sites: Sites[Any], where: Where) -> list[Site]:
+class Sites(Protocol):
+    """What selecting needs of `sites.Sites`."""
+
+    tree: Any
+    all: list[Site]
+    derived: list[Site]
+    parameters: list[Site]
+    weights: list[Site]
+
+
+def parameters(sites: Sites, where: Where) -> list[Site]:
     """The Params and arrays that `where` selects, by their own path or by that of a Derived that they are part of."""
     if where is None:
         return sites.parameters
@@ -27,7 +35,7 @@ def parameters(sites: Sites[Any], where: Where) -> list[Site]:
     return [site for site in candidates if site.path in matched]
 
 
-def weights(sites: Sites[Any], where: Where) -> list[Site]:
+def weights(sites: Sites, where: Where) -> list[Site]:
     """As `parameters`, but a Derived is selected whole. A selector that means no such weight may mean a part."""
     if where is None:
         return sites.weights
@@ -37,7 +45,7 @@ def weights(sites: Sites[Any], where: Where) -> list[Site]:
     return [site for site in chosen if not any(owner.path in matched for owner in site.owners)]
 
 
-def whole_derived(sites: Sites[Any], where: Where, chosen: Collection[Site]) -> list[Site]:
+def whole_derived(sites: Sites, where: Where, chosen: Collection[Site]) -> list[Site]:
     """The Derived that `where` means as wholes, where it has `chosen` their parts."""
     owners = {owner for site in chosen for owner in site.owners}
     return [site for site in weights(sites, where) if site in owners] if owners else []
@@ -51,7 +59,7 @@ def refuse_whole(derived: Iterable[Site], what: str) -> None:
         )
 
 
-def _matched(sites: Sites[Any], where: Where, pools: list[list[Site]], for_filters: list[Site]) -> set[str]:
+def _matched(sites: Sites, where: Where, pools: list[list[Site]], for_filters: list[Site]) -> set[str]:
     """The paths that `where` selects. Each of its selectors takes from the first pool in which it finds any."""
     if (filtered := frameworks.select(sites.tree, where)) is not None:
         below = tuple(f"{path}/" if path else "" for path in filtered)
@@ -95,7 +103,7 @@ def _found(selector: Selector, pool: Iterable[Site]) -> set[str]:
     return next(filter(None, results), set())
 
 
-def _why_not(sites: Sites[Any], selector: str | re.Pattern[str]) -> str:
+def _why_not(sites: Sites, selector: str | re.Pattern[str]) -> str:
     for site in (*sites.all, *sites.derived):
         if _found(selector, [site]):
             if site in sites.derived:
@@ -111,5 +119,5 @@ def _why_not(sites: Sites[Any], selector: str | re.Pattern[str]) -> str:
     return f"matches no parameter. {_nearest(sites, selector if isinstance(selector, str) else selector.pattern)}"
 
 
-def _nearest(sites: Sites[Any], wanted: str) -> str:
+def _nearest(sites: Sites, wanted: str) -> str:
     return _paths.nearest(wanted, [site.path for site in sites.parameters])

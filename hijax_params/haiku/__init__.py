@@ -7,15 +7,19 @@ from .._extras import require
 
 require("haiku", "haiku")
 
+from .. import pickles
 from .._files.external.backends import load_weights
 from .._trees.weights import with_rules
 from ._custom_gradient import custom_gradient
 from ._fixed_point import fixed_point
 from ._get_set import get_params, set_params
+from ._ownership import TrainingState
 from ._slots import take_params
 from ._statistics import frozen_statistics
 from ._train import train
 from ._transform import getter, multi_transform, multi_transform_with_state, transform, transform_with_state
+
+pickles.register({"haiku.TrainingState": TrainingState})
 
 __all__ = [
     "custom_gradient",

@@ -19,6 +19,7 @@ from flax.nnx.variablelib import VariableMeta
 from flax.typing import MISSING, Missing
 
 from .. import _param as core
+from .. import pickles
 from .._jax.tracing import Tracer
 from .._jax.types import T
 from .._param import OPTIONS, Value
@@ -231,7 +232,8 @@ class Ruled(Readable[T], metaclass=_NeverOpaque):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         # A class from `ruled_type` has no name to be imported by.
-        return _restored, (_STOCK_TYPES.get(type(self), type(self)), self._core, dict(self._var_metadata))
+        stock = _STOCK_TYPES.get(type(self), type(self))
+        return pickles.call, ("nnx.variable", stock, self._core, dict(self._var_metadata))
 
     def _shown(self) -> nnx.Variable:
         value, metadata = _as_flax_sees(self._core), _without_rules(self._var_metadata)
@@ -308,8 +310,11 @@ def _successor(kind: type[R], old: Inner, new: Inner, metadata: Metadata) -> R:
 
 
 def _restored(stock: type[nnx.Variable], param: Inner, metadata: Metadata) -> Ruled:
-    """Pickles name this."""
+    """Pickles of release 0.1 name this."""
     return ruled_type(stock)._new(param, metadata)
+
+
+pickles.register({"nnx.variable": _restored})
 
 
 def _as_flax_sees(stored: object) -> object:

@@ -24,7 +24,7 @@ LAYERS = [
     {"_implicit", "_optimizer", "derived", "pruning"},
     {"_files", "_specialize"},
     {"_adapters"},
-    {"__init__", "_pickles", "haiku", "linen", "nnx", "testing"},
+    {"__init__", "pickles", "haiku", "linen", "nnx", "testing"},
 ]
 LAYER_OF = {name: i for i, names in enumerate(LAYERS) for name in names}
 
@@ -59,9 +59,6 @@ def imported_by(path):
 
 def test_imports_form_no_circle():
     graph = {module_name(path): set(imported_by(path)) for path in SOURCES}
-    for module, imported in [("_trees.selection", "_trees.sites"), ("_param.printing", "_param.param")]:
-        # for type checking only, and still to be removed
-        graph.get(f"hijax_params.{module}", set()).discard(f"hijax_params.{imported}")
     order = list(graphlib.TopologicalSorter(graph).static_order())  # its CycleError lists the circle
     assert order.index("hijax_params._param") < order.index("hijax_params")
 

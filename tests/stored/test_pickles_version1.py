@@ -1,4 +1,4 @@
-"""`data/version1.pickle` was written by the first release. Never write it again: add a new one."""
+"""`files/version1.pickle` was written by the first release. Never write it again: add a new one."""
 
 import pickle
 from pathlib import Path
@@ -18,7 +18,7 @@ HELD_ROW = np.array([[T, T], [F, F]])
 
 @pytest.fixture
 def old():
-    return pickle.loads((Path(__file__).parents[1] / "data" / "version1.pickle").read_bytes())
+    return pickle.loads((Path(__file__).parent / "files" / "version1.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)

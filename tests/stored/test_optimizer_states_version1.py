@@ -16,7 +16,7 @@ from helpers import F, T, close, raws, step
 
 import hijax_params as hp
 
-FILES = Path(__file__).parent / "released_states"
+FILES = Path(__file__).parent / "files" / "released_states"
 TX = hp.optimizer(optax.adam(0.1))
 
 

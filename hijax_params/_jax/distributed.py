@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from . import private
+
 _DAY = 86_400_000  # in milliseconds. The job ends long before if the awaited process dies
 
 
@@ -29,6 +31,4 @@ def wait_for(key: str) -> str:
 
 
 def _store() -> Any:
-    from jax._src.distributed import global_state
-
-    return global_state.client
+    return private.require("global_state").client

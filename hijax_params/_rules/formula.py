@@ -2,7 +2,7 @@
 
 A built-in function is a name and plain fields, so it compares by value and can be stored without pickle.
 
-All that differs between the versions of the checkpoint format is migrated here:
+Checkpoints and exported programs of earlier releases must stay readable:
 
 - Before version 3, a hook or a constraint was a list of its name and its numbers as text.
 - A field that was added after a release has a default, which must mean what that release's files meant.
@@ -72,7 +72,7 @@ def decode(encoded: object, like: object = None, family: type[Formula] = Formula
     match encoded:
         case [str(name), *numbers]:
             kind = _named(name, family)
-            fields = dict(zip(_annotations(kind), map(float, numbers), strict=True))
+            fields = dict(zip(_annotations(kind.name), (float(str(x)) for x in numbers), strict=True))
         case {"name": str(name), "fields": dict(fields), **others} if not others:
             kind = _named(name, family)
         case _:
@@ -90,7 +90,7 @@ def _named(name: str, family: type[Formula]) -> type[Formula]:
 
 def _decoded_field(kind: type[Formula], name: str, fields: dict[str, Any], like: object) -> object:
     try:
-        annotation, value = _annotations(kind)[name], fields[name]
+        annotation, value = _annotations(kind.name)[name], fields[name]
         if annotation == Function | None:
             return None if value is None else decode(msgspec.convert(value, dict), getattr(like, name, None))
         if annotation is float and isinstance(value, str):
@@ -101,6 +101,6 @@ def _decoded_field(kind: type[Formula], name: str, fields: dict[str, Any], like:
 
 
 @functools.cache
-def _annotations(kind: type[Formula]) -> dict[str, Any]:
-    hints = get_type_hints(kind)
-    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+def _annotations(name: str) -> dict[str, Any]:
+    hints = get_type_hints(_BY_NAME[name])
+    return {field.name: hints[field.name] for field in dataclasses.fields(_BY_NAME[name])}

@@ -325,12 +325,42 @@ def test_one_template_may_stand_for_two_trees(trip):
     equal(loaded["average"].value, 2 * VALUE)
 
 
-def test_two_views_of_one_ref_share_the_value_and_not_the_flag(trip):
-    online = make(VALUE, "ref")
-    online, target = trip([online, online.replace(frozen=True)])
-    online.value = 7.0
-    equal(target.value, np.full((2, 2), 7))
-    assert (online.frozen, target.frozen) == (False, True)
+def test_two_views_of_one_ref_share_the_value_and_the_flag_and_not_the_hook(trip):
+    w = make(VALUE, "ref")
+    w, view = trip([w, w.replace(hook=hp.hooks.scale(2))])
+    w.value, w.frozen = 7.0, True
+    equal(view.value, np.full((2, 2), 7))
+    assert (view.frozen, w.hook, view.hook) == (True, None, hp.hooks.scale(2))
+
+
+class Tagged(hp.Param):
+    def __init__(self, value, tag, **options):
+        super().__init__(value, **options)
+        self.tag = tag
+
+
+def test_a_subclass_comes_from_like_and_is_not_dropped_without_one(trip):
+    tree = {"w": Tagged(VALUE, "saved", frozen=True)}
+    loaded = trip(tree, like={"w": Tagged(0 * VALUE, "like")})["w"]
+    assert (type(loaded), loaded.tag, loaded.frozen) == (Tagged, "like", True)
+    assert type(trip(tree, like={"w": hp.Param(VALUE)})["w"]) is hp.Param
+    for like in (None, {"w": VALUE}):
+        with pytest.raises(ValueError, match="'w': .*this Tagged needs like="):
+            trip(tree, like)
+
+
+def test_a_gradient_has_no_dynamic_mask_and_a_lost_one_is_not_saved(trip):
+    w = make(VALUE, "dynamic", mask=[T, F])
+    gradient = jax.grad(jnp.sum)(w)
+    equal(jax.tree.leaves(trip(gradient)), jax.tree.leaves(gradient))
+    with pytest.raises(ValueError, match="'w'.*dynamic mask of this Param is lost"):
+        trip({"w": jax.tree.map(lambda x: 2 * x, w)})
+
+
+def test_a_pruned_param_still_notices_that_its_zeros_have_moved(trip):
+    loaded = trip(hp.pruning.apply(hp.Param(VALUE), [[T, F], [T, T]]))
+    with pytest.raises(ValueError, match="zeros of this pruned Param"):
+        hp.unwrap(jax.tree.map(jnp.flip, loaded))
 
 
 @pytest.mark.parametrize("saved_as", ["ref", "array"])

@@ -140,7 +140,7 @@ def test_a_constrained_value_that_another_tool_changed_is_loaded(path, value):
         hp.load(path)
 
 
-@pytest.mark.parametrize("second", [lambda p: p, lambda p: p.replace(frozen=True)], ids=["param", "ref"])
+@pytest.mark.parametrize("second", [lambda p: p, lambda p: p.replace(hook=hp.hooks.scale(2))], ids=["param", "ref"])
 def test_a_change_to_one_copy_of_a_shared_value_is_noticed(path, second):
     w = make(VALUE, "ref")
     hp.save(path, {"embed": w, "head": second(w)})

@@ -88,3 +88,20 @@ def test_a_run_opens_with_all_its_rules_and_resumes(reader):
     close(values["dynamic"], TABLE - 0.4 * ROWS, 1e-4)
     close(values["late"], B - [0.2, 0, 0.2, 0.2], 1e-4)
     close(values["positive"], np.log1p(np.exp(-2.4)), 1e-4)
+
+
+def stock_step(params, state):
+    updates, state = optax.adam(0.1).update(jax.grad(total)(params), state, params)
+    return optax.apply_updates(params, updates), state
+
+
+@pytest.mark.parametrize("template", [lambda f: f(), jax.eval_shape], ids=["concrete", "abstract"])
+def test_a_stock_optimizers_state_for_a_dynamic_mask_resumes(template):
+    """The file has `stock_step(*begin())`. Its moments are Params too, which must not come back with a mask."""
+
+    def begin():
+        return start()["dynamic"], optax.adam(0.1).init(start()["dynamic"])
+
+    w, _ = jax.jit(stock_step)(*hp.load(DATA / "release_0_1_stock_adam.safetensors", template(begin)))
+    equal(w.mask, ROWS)
+    close(w.value, TABLE - 0.2 * ROWS, 1e-4)

@@ -37,7 +37,7 @@ def against(base: Base, checkpoint: Checkpoint) -> Checkpoint:
         if "name" in node.get("constraint", ()):  # it is built in, so the value follows from the raw numbers
             del whole[node["tensor"]]
             node["tensor"] = node["raw"]
-    numbers = {node.get(field) for node in manifest.nodes(checkpoint.tree) for field in ("tensor", "raw")}
+    numbers = set(checkpoint.number_names())
     stored: dict[str, Tensor] = {}
     patched: dict[str, Node] = {}
     used: dict[tuple[str, str], int] = {}  # the place of each of the base's tensors in the delta's list
@@ -126,7 +126,7 @@ def safe_to_replace(path: Path, base: Base) -> Base:
 def _taken_from(delta: Checkpoint, base: Base) -> set[str]:
     """The tensors of `base` that have numbers which `delta` holds, as the tree that was loaded from it does."""
     taken = set()
-    for name in {node.get("raw", node["tensor"]) for node in manifest.nodes(delta.tree) if "tensor" in node}:
+    for name in delta.number_names():
         entry = delta.patched.get(name)
         tensor = delta.tensors[name] if entry is None else _patched(delta, entry, None, base)
         namesake = base.namesake(name, tensor)
@@ -164,7 +164,7 @@ def applied(delta: Checkpoint, base: Base | None) -> Checkpoint:
         given = repr(base.label) if base and base.label else "the tree"
         raise ValueError(listing(f"it was saved against {saved_over}, and {given} given as base= is another", problems))
     rebuilt = {name: _patched(delta, entry, names.get(entry["over"]), base) for name, entry in delta.patched.items()}
-    return Checkpoint(delta.tree, {**delta.tensors, **rebuilt})
+    return Checkpoint(delta.tree, {**delta.tensors, **rebuilt}, version=delta.version)
 
 
 def _patched(delta: Checkpoint, entry: Node, name: str | None, base: Base | None) -> Tensor:

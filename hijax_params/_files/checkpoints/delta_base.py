@@ -102,9 +102,7 @@ def opened(base: Any, saved: object = None) -> Iterator[Base]:
 
 
 def numbers(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Masks are rules, which a delta holds itself. A constrained value is computed, and rounds by the device."""
-    names = (node.get("raw", node["tensor"]) for node in manifest.nodes(checkpoint.tree) if "tensor" in node)
-    return {name: checkpoint.tensors[name] for name in names}
+    return {name: checkpoint.tensors[name] for name in checkpoint.number_names()}
 
 
 def _changing_with(tree: object, base: object) -> set[int]:

@@ -14,7 +14,7 @@ import optax
 from ..._jax import tracing
 from ..._jax.types import Shape, Shaped
 from ..._optimizer import OptimizerState, Seat
-from ..._param import Derived, Param, like, map_leaves, refs_of, rules_of
+from ..._param import Derived, Param, check_pruned, checked, has_no_mask, like, map_leaves, refs_of, rules_of
 from ..._rules import encoding, formula
 from ..._rules.rules import Rules
 from ..._trees import paths as _paths
@@ -171,16 +171,20 @@ class _Describer:
         map_leaves(require_numbers, param)
         if not jax.dtypes.issubdtype(getattr(like(param), "dtype", object), np.inexact):
             raise TypeError("the Param holds no floating-point array any more. Save its leaves, or leave it out.")
+        rules, is_maskless = rules_of(param), has_no_mask(param)
+        check_pruned(param if is_maskless else checked(param))
         node: Node = {"kind": "param"}
+        node |= {"pruned": True} if rules.is_pruned else {}
+        node |= {"type": rules.subclass.kind.__name__} if rules.subclass else {}
         self._tensor(node, "tensor", path, param, lambda: numbers_of(param, param.constraint))
         if param.constraint is not None:
             self._tensor(node, "raw", path, param, lambda: numbers_of(param, None))
-        self._encode(node, rules_of(param), param.shape, path)
+        self._encode(node, rules, param.shape, path)
         node["frozen"] = param.frozen  # that of a ref Param is data, like its mask
-        if "mask" not in node and (param.dynamic_mask or param.mask is not None):
+        if "mask" not in node and not is_maskless and (param.dynamic_mask or param.mask is not None):
             self._tensor(node, "mask", path, jax.ShapeDtypeStruct(param.shape, bool), lambda: _mask(param))
-        for ref in refs_of(param)[:1]:
-            self._share(node, "shared_value", id(ref), ref)
+        for field, ref in zip(("shared_value", "shared_flag"), refs_of(param), strict=False):
+            self._share(node, field, id(ref), ref)
         return node
 
 

@@ -22,11 +22,15 @@ from .restore import restore
 def save(path: PathLike, tree: object, *, base: object = None) -> None:
     """Write `tree`, with the rules of its Params, to one safetensors file.
 
-    The file is replaced atomically: if the process dies or the disk fills, the earlier one stays whole. Other tools
-    find each parameter's `.value` under its path. Functions, your own hooks and constraints among them, are not
-    stored, and `load` takes them from `like`.
+    If the process dies or the disk fills, the earlier file stays whole. Other tools find each parameter's `.value`
+    under its path. Your own functions are not stored, and `load` takes them from `like`. A shared Param is written
+    under each of its paths, and a constrained one both as `.value` and as `.raw`.
 
-    With `base`, a tree or the path of a checkpoint, the file holds all rules but only the numbers that differ from it.
+    Args:
+        path: a local file in a folder that exists. A symbolic link there is replaced.
+        tree: its leaves are Params, arrays, random keys, Refs, Python numbers, strings and functions.
+        base: a tree, or the path of a checkpoint. The file then holds all rules, but only the numbers that differ
+            from the base's tensor of the same name.
 
     >>> hp.save("model.safetensors", {"w": hp.Param(jnp.ones(2), frozen=True), "step": 3})
     >>> hp.load("model.safetensors")
@@ -52,12 +56,19 @@ def save(path: PathLike, tree: object, *, base: object = None) -> None:
 def load(path: PathLike, like: object = None, *, base: object = None) -> Any:
     """Read a tree from a safetensors file. No code from the file runs, and no dtype is changed.
 
-    Dicts, lists and tuples need no template. For anything else pass `like`, which may be abstract. It gives the
-    structure, the sharding, and functions; the file gives the numbers and the rules. Ref Params in `like` are filled
-    in place, so that a Trainer or a jitted closure that holds them sees the loaded state.
+    The file gives the numbers and the rules. A weight that was saved adapted, quantized or tied comes back so, also
+    where `like` has a plain one. A scalar may be a Python number on one side and an array on the other.
 
-    A file from another tool loads as a flat dict of arrays, or into `like`, whose rules then stay. It may be
-    sharded: pass its index or its folder. A file that was saved with `base` needs a base with the same numbers.
+    Args:
+        path: a file that `save` wrote. Another tool's file, index or folder gives a flat dict of arrays, whose 64-bit
+            ones are NumPy's unless `jax_enable_x64` is set. With `like`, it loads as by `load_weights`.
+        like: a tree, which may be abstract. It gives the containers other than dicts, lists and tuples, the sharding,
+            the class of each Param, and your own functions. Its ref Params and Refs are filled in place; for new ones
+            pass `hp.wrap(like, storage="array")`.
+        base: what the file was saved against, or any tree or checkpoint with the same numbers.
+
+    Returns:
+        The tree.
 
     >>> hp.save("model.safetensors", {"w": hp.Param(jnp.ones(2), mask=[True, False])})
     >>> hp.load("model.safetensors", like={"w": jnp.zeros(2)})

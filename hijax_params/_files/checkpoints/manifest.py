@@ -37,6 +37,11 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]  # those that are stored
     patched: Mapping[str, Node] = dataclasses.field(default_factory=dict)  # the others, if it is a delta
     base: Node | None = None
+    version: int = VERSION
+
+    def number_names(self) -> list[str]:
+        """The tensors that hold a tree's own numbers. Masks are rules, and a constrained value rounds by the device."""
+        return [node["raw" if "raw" in node else "tensor"] for node in nodes(self.tree) if "tensor" in node]
 
     def refuse_delta(self) -> None:
         if self.base is not None:
@@ -74,7 +79,7 @@ def decode(data: str | bytes, found: Mapping[str, Tensor]) -> Checkpoint:
     if unlisted := sorted(found.keys() - tensors.keys()):
         raise damaged(f"its manifest does not list the tensors {unlisted[:5]}")
     _check_node(manifest["tree"], table, ())
-    return Checkpoint(manifest["tree"], tensors, patched, manifest.get("base"))
+    return Checkpoint(manifest["tree"], tensors, patched, manifest.get("base"), manifest["version"])
 
 
 def nodes(node: Node) -> Iterator[Node]:
@@ -128,6 +133,8 @@ _KINDS = {
         constraint=_Function,
         bounds=tuple[str, str] | _schema(ends=str) | _Absent,
         shared_value=Count | _Absent,
+        shared_flag=Count | _Absent,
+        pruned=bool | _Absent,
         type=str | _Absent,
     ),
 }

@@ -28,6 +28,7 @@ from ..errors import Mismatch, listing
 from ..tensors import to_host
 from . import manifest, restore_derived
 from .manifest import Checkpoint, Node
+from .migrations import migrate
 from .restore_leaf import NO_LIKE, Build, LeafPlanner
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
@@ -37,7 +38,7 @@ _EMPTY = {"none": None, "absent": optax.MaskedNode()}
 
 def restore(checkpoint: Checkpoint, like: object) -> object:
     load_backends()
-    tree, planner = checkpoint.tree, _Planner(LeafPlanner(checkpoint.tensors), [])
+    tree, planner = checkpoint.tree, _Planner(checkpoint.version, LeafPlanner(checkpoint.tensors), [])
     build = planner.plan(tree, NO_LIKE if like is None else like, ())
     if planner.problems:
         heading = "it cannot be loaded as it is" if like is None else "it does not fit `like`"
@@ -84,6 +85,7 @@ class _Relaid:
 
 @dataclasses.dataclass
 class _Planner:
+    version: int
     leaves: LeafPlanner
     problems: list[str]
     relaid: _Relaid | None = None
@@ -97,6 +99,7 @@ class _Planner:
 
     def plan(self, node: Node, boxed: object, keys: Keys) -> Build:
         like, close = unboxed(boxed)
+        migrate(node, like, self.version)
         problems, reads = len(self.problems), len(self.reads)
         content = self._content(node, like, keys)
         if len(self.problems) > problems and self._is_relaid(node, like, keys):

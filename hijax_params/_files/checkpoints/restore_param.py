@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.types import Booleans, Shape
-from ..._param import Edits, Param, from_leaves, refs_of, rules_of
+from ..._param import Edits, Param, from_leaves, note_pruned, refs_of, rules_of, without_mask
 from ..._param.options import as_array, checked_rules, raw_for
 from ..._rules import builtin, encoding
 from ..._rules.masks import StaticMask, as_booleans
@@ -28,6 +28,7 @@ class ParamPlanner:
     def __init__(self, tensors: Mapping[str, Tensor], edits: Edits, to_device: Mover) -> None:
         self.tensors, self.edits, self.to_device = tensors, edits, to_device
         self._values: dict[int, Param] = {}
+        self._flags: dict[int, Param] = {}
         self._valid: set[Rules] = set()
 
     def fetch(self, name: str) -> np.ndarray:
@@ -44,12 +45,15 @@ class ParamPlanner:
 
     def _rules(self, node: Node, like: Any) -> Rules:
         """All but the mask, which has yet to be read."""
+        if "type" in node and not isinstance(like, Param):
+            raise Mismatch(f"a checkpoint holds no classes, so this {node['type']} needs like= with one here")
         own = {kind: _own_function(kind, name, like) for kind, name in encoding.own_functions(node).items()}
         rules = encoding.decode(node | {"mask": None}, (), self.fetch, **own)
         if rules not in self._valid:
             checked_rules(**{name: option for name, option in rules.options().items() if name != "mask"})
             self._valid.add(rules)
-        return rules
+        subclass = rules_of(like).subclass
+        return rules if subclass is None else rules.replace(subclass=subclass)
 
     def _build(self, node: Node, like: Any, rules: Rules, tensor: Tensor) -> Param:
         is_number = node.get("form") == "python"
@@ -67,11 +71,16 @@ class ParamPlanner:
             mask = None if mask is None else as_booleans(mask, raw.shape)
             return self.edits.put(like, raw, frozen=rules.frozen, mask=mask)
         param = _made(raw, rules, mask, mask_for)
+        if rules.dynamic_mask and mask is None and not refs_of(param):
+            param = without_mask(param)
+        if node.get("pruned"):
+            note_pruned(param)
         if "shared_value" in node:
             first = self._values.setdefault(node["shared_value"], param)
-            if not (refs_of(first) and refs_of(param)) or (first.shape, first.dtype) != (param.shape, param.dtype):
+            flagged = self._flags.setdefault(node["shared_flag"], param) if "shared_flag" in node else param
+            if len({(x.shape, x.dtype, x.storage) for x in (first, flagged, param)}) > 1 or not refs_of(param):
                 raise damaged("Params that share a value differ in shape, dtype or storage")
-            param = from_leaves(rules_of(param), (refs_of(first)[0], *refs_of(param)[1:]))
+            param = from_leaves(rules_of(param), (refs_of(first)[0], *refs_of(flagged)[1:]))
         # Waiting frees the temporary arrays. A Ref can only be waited for by reading it.
         jax.block_until_ready(param.frozen if refs_of(param) else param)
         return param

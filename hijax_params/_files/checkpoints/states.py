@@ -28,6 +28,12 @@ def to_state(tree: object) -> dict[str, Array]:
 
     Orbax drops the rules of a Param, or takes them from its target. It keeps all of this dict, with no target.
 
+    Args:
+        tree: as for `save`, except that its arrays may span several hosts.
+
+    Returns:
+        The arrays by name, and the manifest as an array of bytes.
+
     >>> sorted(hp.to_state({"layer": {"w": hp.Param(jnp.ones(2), mask=[True, False])}}))
     ['hijax_params+manifest', 'layer.w', 'layer.w:mask']
     """
@@ -37,7 +43,14 @@ def to_state(tree: object) -> dict[str, Array]:
 
 
 def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
-    """Return the tree that `to_state` was given. `like` is as for `load`; without it, arrays keep their sharding.
+    """The inverse of `to_state`.
+
+    Args:
+        state: the whole dict that `to_state` returned.
+        like: as for `load`. Without it, arrays keep their sharding.
+
+    Returns:
+        The tree.
 
     >>> hp.from_state(hp.to_state([hp.Param(1.0, frozen=True)]))
     [Param(1., dtype=float32, frozen=True)]

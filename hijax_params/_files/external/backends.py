@@ -16,6 +16,13 @@ def load_weights(tree: T, weights: object) -> T:
     `{path: array}`. Held entries are loaded too, so a pruned entry is then held at its new value. A ref Param is
     filled in place.
 
+    Args:
+        tree: what to load into.
+        weights: a tree of arrays, or the path of a checkpoint.
+
+    Returns:
+        A new tree.
+
     >>> load_weights({"w": hp.Param(0.0, frozen=True), "b": 0.0}, {"w": 2.0})
     {'b': 0.0, 'w': Param(2., dtype=float32, frozen=True)}
     """

@@ -42,6 +42,7 @@ def save_weights(
 
     Args:
         path: a file whose name ends in `.safetensors`, or a folder, which gets `model.safetensors`.
+        tree: its random keys, functions and settings are left out.
         rename: the dict that `load_weights` was given, or a function from a path to its name, or to None to skip it.
         metadata: strings for the header of each file.
         max_shard_size: bytes, or text such as "5GB". Weights that exceed it are written as shards with an index.

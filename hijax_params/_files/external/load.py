@@ -37,17 +37,22 @@ def load_weights(
     `.` and `/` are the same.
 
     Args:
+        tree: what to load into. Its abstract counters start at zero if `source` lacks them.
         source: a dict or another tree, a safetensors file, the index of a sharded checkpoint, or a folder.
         strict: False allows missing and extra names, and warns once with both lists.
         cast: convert each tensor to the dtype of its place. A number that would overflow is an error.
         rename: a function from a tensor's name to its path, or to None to skip it. Or a dict of the same, in which
             `*` stands for any text. A dict works for `save_weights` too.
-        stacked: the path under which weights have an axis of layers. `layers/w[3]` is then `layers/3/w`.
+        stacked: the path under which weights have an axis of layers. `layers/w[3]` is then `layers/3/w`. A list of
+            paths gives several such axes, and a dict from each path to its axis puts them anywhere.
         transpose: a `where` that selects the matrices to transpose, or `{where: "h w in out -> out in h w"}`, from the
             tree's axes to the tensor's.
         key: for the random keys and the factors of adapters that are only shapes in `tree`. By default key 0.
         keep_quantized: make each weight that is quantized in `source` a frozen quantized weight with the same codes.
             By default it gives its real values, which need no `cast`.
+
+    Returns:
+        A new tree.
 
     >>> tree = {"layers": {"kernel": hp.Param(jnp.zeros((2, 1, 2)), frozen=True)}}
     >>> source = {f"layers.{i}.weight": jnp.full((2, 1), i + 1.0) for i in range(2)}

@@ -9,10 +9,10 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax._src import ad_checkpoint, core, hijax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
 
+from . import private
 from .primitives import pvary_p, shard_map_p
 from .tracing import JAX_VERSION
 
@@ -20,15 +20,15 @@ Operation = Primitive | type
 Wanted = Callable[[JaxprEqn], bool]
 
 
-def _hijax_forms(module: object, *names: str) -> set[type]:
-    """Only the upgrade flags use these classes, so a JAX that lacks one must not break the import."""
-    return {getattr(module, name) for name in names if hasattr(module, name)}
+def _hijax_forms(*names: str) -> set[type]:
+    return set(filter(None, map(private.find, names)))
 
 
-CHECKPOINTS = {primitives.remat_p, *_hijax_forms(ad_checkpoint, "RematTraced")}
+CHECKPOINTS = {primitives.remat_p, *_hijax_forms("RematTraced")}
 _CALLS = {primitives.jit_p, primitives.closed_call_p, *CHECKPOINTS}
 _CUSTOM = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
-_CUSTOM |= _hijax_forms(hijax, "CustomJVPTraced", "CustomVJPTraced")
+_CUSTOM |= _hijax_forms("CustomJVPTraced", "CustomVJPTraced")
+_CALL_HIJAX = private.find("call_hi_primitive_p")
 
 
 class Body(NamedTuple):
@@ -39,7 +39,7 @@ class Body(NamedTuple):
 
 def operation(equation: JaxprEqn) -> Operation:
     """The primitive of `equation`, or the class of its hijax primitive."""
-    is_hijax = equation.primitive is hijax.call_hi_primitive_p
+    is_hijax = equation.primitive is _CALL_HIJAX
     return type(equation.params["_prim"]) if is_hijax else equation.primitive
 
 
@@ -133,4 +133,4 @@ def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
 
 
 def named_axes(jaxpr: Jaxpr) -> set[Hashable]:
-    return {effect.name for effect in jaxpr.effects if isinstance(effect, core.NamedAxisEffect)}
+    return {effect.name for effect in jaxpr.effects if isinstance(effect, private.require("NamedAxisEffect"))}

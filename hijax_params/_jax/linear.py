@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src.interpreters import remat
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from . import private
 from .barrier import together
 from .gathering import is_partitioned
 from .sharding import sharded_like, vary_like
@@ -24,6 +24,7 @@ from .sharding import sharded_like, vary_like
 Function = Callable[..., jax.Array]
 
 _linear_p = Primitive("linear_map")
+_REMAT_RULES = private.find("rules") or {}  # only the flag `jax_remat3` reads them
 
 
 def linear_map(function: Function, x: jax.Array, *constants: jax.Array) -> jax.Array:
@@ -89,7 +90,7 @@ def _batch(operands: list[jax.Array], axes: Sequence[int | None], *, function: F
 def _remat(context: object, *operands: jax.Array, function: Function) -> tuple[object, ...]:
     """The checkpoint of `jax_remat3` asks its policy before any derivative, so it must see the product too."""
     (call,) = jax.make_jaxpr(functools.partial(_run, function=function))(*operands).eqns
-    (result,), *saved, again = remat.rules[call.primitive](context, *operands, **call.params)
+    (result,), *saved, again = _REMAT_RULES[call.primitive](context, *operands, **call.params)
     return result, *saved, lambda *args: again(*args)[0]
 
 
@@ -99,4 +100,4 @@ mlir.register_lowering(_linear_p, mlir.lower_fun(_run, multiple_results=False))
 ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose
 batching.primitive_batchers[_linear_p] = _batch
-remat.rules[_linear_p] = _remat
+_REMAT_RULES[_linear_p] = _remat

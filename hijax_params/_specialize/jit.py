@@ -9,6 +9,7 @@ assignment to the result must not reach the argument.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -18,13 +19,13 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from .._jax import private
 from .._jax.tracing import Tracer
 from .._jax.types import T
-from .._storage.hitype import unbox
 from .forwarding import forwarded
 
 Args = ParamSpec("Args")
@@ -32,6 +33,11 @@ Result_co = TypeVar("Result_co", covariant=True)
 
 _OF_THE_PROGRAM = ("compiler_options", "keep_unused", "inline")
 _ARRAYS = frozenset({private.find("ArrayImpl")})  # for a quick test of many leaves
+
+# The registry of `jax.jit`'s own calls. It gives a Param's stored leaves without running Python, but opens PRNG keys.
+_REGISTRY = private.find("dispatch_registry") or jax.tree_util.default_registry
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
 
 
 class Jitted(Protocol[Args, Result_co]):
@@ -87,10 +93,10 @@ def jit(fn: Callable[..., T] | None = None, /, **options: Any) -> object:
     def jitted(*args: object, **kwargs: object) -> T:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return function.whole(*args, **kwargs)
-        return function.with_program(_Program.run, args, kwargs)
+        return function.with_program(_Program.run, (args, kwargs))
 
     def trace(*args: object, **kwargs: object) -> _Stage:
-        return function.with_program(_Program.trace, args, kwargs)
+        return function.with_program(_Program.trace, (args, kwargs))
 
     def lower(*args: object, **kwargs: object) -> _Stage:
         return trace(*args, **kwargs).lower()
@@ -108,12 +114,53 @@ class _Static:
     kind: type
 
 
+class _Selection:
+    """The arguments that a pair of options names, such as `static_argnums` and `static_argnames`.
+
+    As in JAX, either is inferred from the signature if only the other is given.
+    """
+
+    def __init__(self, fn: Callable[..., object], options: Mapping[str, Any], kind: str) -> None:
+        positions, names = options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames")
+        self._positions = {positions} if isinstance(positions, int) else set(positions or ())
+        self._names = {names} if isinstance(names, str) else set(names or ())
+        if (positions is None) != (names is None):
+            with contextlib.suppress(TypeError, ValueError):  # it has no signature
+                for i, x in enumerate(inspect.signature(fn).parameters.values()):
+                    if x.kind is x.POSITIONAL_OR_KEYWORD and (i in self._positions or x.name in self._names):
+                        self._positions.add(i)
+                        self._names.add(x.name)
+
+    def map(self, function: Callable[[Any], object], call: Call) -> Call:
+        if not (self._positions or self._names):
+            return call
+        args, kwargs = call
+        positions = {i + len(args) if i < 0 else i for i in self._positions}
+        args = tuple(function(x) if i in positions else x for i, x in enumerate(args))
+        return args, {name: function(x) if name in self._names else x for name, x in kwargs.items()}
+
+
+def _flatten(tree: object) -> tuple[list[Any], PyTreeDef]:
+    """With each PRNG key as one leaf, as in a jaxpr."""
+    return _REGISTRY.flatten(tree, lambda x: isinstance(x, jax.Array))
+
+
+def _for_each_leaf(prefix: object, treedef: PyTreeDef) -> list[Any]:
+    """What an option of `jax.jit`, which is a prefix of a tree, says of each leaf."""
+
+    def counts(outline: PyTreeDef, whole: PyTreeDef) -> list[int]:
+        if outline.node_data() is None:
+            return [whole.num_leaves]
+        return [count for pair in zip(outline.children(), whole.children(), strict=True) for count in counts(*pair)]
+
+    values, outline = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
+    return [value for value, count in zip(values, counts(outline, treedef), strict=True) for _ in range(count)]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    in_tree: PyTreeDef  # without the static arguments
     out_tree: PyTreeDef
     sources: tuple[int | None, ...]  # for each leaf of the result, the position of the leaf that is handed back for it
-    donated: tuple[int, ...]
 
 
 class _OtherPlanError(Exception):
@@ -126,112 +173,85 @@ class _Function:
     def __init__(self, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self.name, self.options = getattr(fn, "__name__", type(fn).__name__), options
         self.whole = jax.jit(fn, **{name: x for name, x in options.items() if name not in _OF_THE_PROGRAM})
-        self._positions, self._names = _static_arguments(fn, options)
-        self._programs: dict[Hashable, _Program] = {}  # by the tree structure and the plan
-        self._latest: dict[Hashable, _Program] = {}  # by the tree structure and which leaves are traced
+        self.static, self.donated = _Selection(fn, options, "static"), _Selection(fn, options, "donate")
+        self._programs: dict[Hashable, _Program] = {}  # by the tree structure, the traced leaves and the plan
+        self._latest: dict[Hashable, _Program] = {}  # by the first two
 
     def clear(self) -> None:
         self._programs.clear()
         self._latest.clear()
         self.whole.clear_cache()
 
-    def flatten(self, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[list[Any], PyTreeDef]:
-        if self._positions or self._names:
-            static = {i + len(args) if i < 0 else i for i in self._positions}
-            args = tuple(_Static(x, type(x)) if i in static else x for i, x in enumerate(args))
-            kwargs = {name: _Static(x, type(x)) if name in self._names else x for name, x in kwargs.items()}
-        return jax.tree_util.default_registry.flatten((args, kwargs))
-
-    def with_program(self, action: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
-        leaves, in_tree = self.flatten(args, kwargs)
+    def with_program(self, action: Callable[[_Program, list[Any]], T], call: Call) -> T:
+        marked = self.static.map(lambda x: _Static(x, type(x)), call)
+        leaves, structure = _REGISTRY.flatten(marked)
         traced: frozenset[int] = frozenset()
         if not _ARRAYS.issuperset(map(type, leaves)):
-            leaves = list(map(unbox, leaves))
             traced = frozenset(i for i, leaf in enumerate(leaves) if isinstance(leaf, Tracer))
-        if program := self._latest.get((in_tree, traced)):
+        if program := self._latest.get((structure, traced)):
             try:
-                return action(program, leaves)
+                return action(program, program.in_tree.flatten_up_to(marked) if program.has_keys else leaves)
             except _OtherPlanError:
                 pass
-        key = in_tree, traced, self.plan(args, kwargs, traced)
+        key = structure, traced, self.plan(call, len(leaves), traced)
         if key not in self._programs:
-            self._programs[key] = _Program(self, *key)
-        program = self._latest[in_tree, traced] = self._programs[key]
-        return action(program, leaves)
+            self._programs[key] = _Program(self, marked, *key)
+        program = self._latest[structure, traced] = self._programs[key]
+        return action(program, _flatten(marked)[0])
 
-    def plan(self, args: Sequence[object], kwargs: Mapping[str, object], traced: frozenset[int]) -> _Plan:
-        """The leaves at `traced` are never handed back, as `hold` and `stop_gradient` change their derivatives."""
-        stage = self.whole.trace(*args, **kwargs)
-        in_tree = jax.tree.structure(stage.args_info)
-        captured = len(stage.jaxpr.in_avals) - in_tree.num_leaves  # tracers that the function closes over
-        free = set(range(in_tree.num_leaves)) - traced
-        sources = []
+    def plan(self, call: Call, count: int, traced: frozenset[int]) -> _Plan:
+        """Of the `count` leaves, those at `traced` are never handed back, as `hold` changes their derivatives."""
+        stage = self.whole.trace(*call[0], **call[1])
+        captured = len(stage.jaxpr.in_avals) - count  # tracers that the function closes over come first
+        free, sources = set(range(count)) - traced, []
         for position in forwarded(stage.jaxpr.jaxpr, stage.jaxpr.consts):
-            source = None if position is None or position - captured not in free else position - captured
-            sources.append(source)
-            free.discard(source)  # a second use is a copy, since one buffer cannot be donated twice
-        return _Plan(in_tree, stage.out_tree, tuple(sources), tuple(sorted(set(stage.donate_argnums) - set(sources))))
-
-
-def _static_arguments(fn: Callable[..., object], options: Mapping[str, Any]) -> tuple[set[int], set[str]]:
-    """The positions and the names of the static arguments. As in JAX, either is inferred if only the other is given."""
-    positions, names = options.get("static_argnums"), options.get("static_argnames")
-    given = {positions} if isinstance(positions, int) else set(positions or ())
-    named = {names} if isinstance(names, str) else set(names or ())
-    if (positions is None) == (names is None):
-        return given, named
-    try:
-        parameters = enumerate(inspect.signature(fn).parameters.values())
-    except (TypeError, ValueError):
-        return given, named
-    both = {i: x.name for i, x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD and (i in given or x.name in named)}
-    return given | set(both), named | set(both.values())
-
-
-def _plain(tree: Any) -> Any:
-    return tree.value if isinstance(tree, _Static) else tree
-
-
-def _each_leaf(prefix: object, treedef: PyTreeDef) -> list[Any]:
-    """The sharding of each leaf, or None, from the prefix of a tree that an option of `jax.jit` is."""
-    shardings, outline = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
-    subtrees = outline.flatten_up_to(treedef.unflatten(range(treedef.num_leaves)))
-    return [x for x, subtree in zip(shardings, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
+            sources.append(None if position is None or position - captured not in free else position - captured)
+            free.discard(sources[-1])  # a second use is a copy, since one buffer cannot be donated twice
+        return _Plan(stage.out_tree, tuple(sources))
 
 
 class _Program:
     """The compiled function for one tree structure and one plan."""
 
-    def __init__(self, function: _Function, in_tree: PyTreeDef, traced: frozenset[int], plan: _Plan) -> None:
-        self.plan = plan
+    def __init__(
+        self, function: _Function, marked: Call, structure: PyTreeDef, traced: frozenset[int], plan: _Plan
+    ) -> None:
+        self.in_tree = in_tree = _flatten(marked)[1]
+        self.has_keys = in_tree != structure
+        args, kwargs = marked
+        dynamic_args = tuple(x for x in args if not isinstance(x, _Static))
+        self.dynamic_tree = _flatten((dynamic_args, {k: x for k, x in kwargs.items() if not isinstance(x, _Static)}))[1]
+        self._out_tree, self._quick_out_tree = plan.out_tree, None
+
         computed = [i for i, source in enumerate(plan.sources) if source is None]
-        self._sources = [source for source in plan.sources if source is not None]
-        places = [*computed, *(i for i, source in enumerate(plan.sources) if source is not None)]
-        self._in_order = _getter(sorted(range(len(places)), key=places.__getitem__))
-        self._unchanged = _getter(self._sources)
+        unchanged = {i: source for i, source in enumerate(plan.sources) if source is not None}
+        self._unchanged = _getter(list(unchanged.values()))
+        self._in_order = _getter(np.argsort([*computed, *unchanged]).tolist())
 
         def program(*leaves: jax.Array) -> list[jax.Array]:
-            args, kwargs = in_tree.unflatten(leaves)
-            args, kwargs = list(map(_plain, args)), {name: _plain(x) for name, x in kwargs.items()}
-            if function.plan(args, kwargs, traced) != plan:
+            call = function.static.map(operator.attrgetter("value"), in_tree.unflatten(leaves))
+            if function.plan(call, len(leaves), traced) != plan:
                 raise _OtherPlanError
-            results = jax.tree.leaves(function.whole(*args, **kwargs))
-            return [unbox(results[i]) for i in computed]
+            results, _ = _flatten(function.whole(*call[0], **call[1]))
+            return [results[i] for i in computed]
 
         options = {name: x for name, x in function.options.items() if name in _OF_THE_PROGRAM}
-        self._shardings: list[Any] = [None] * len(self._sources)  # those that the options ask for
+        self._shardings: list[Any] = [None] * len(unchanged)  # those that the options ask for
         if (given := function.options.get("in_shardings")) is not None:
-            given = tuple(given) if isinstance(given, list) else given
-            options["in_shardings"] = _each_leaf(given, plan.in_tree.children()[0])
+            prefix = tuple(given) if isinstance(given, list) else given
+            options["in_shardings"] = _for_each_leaf(prefix, self.dynamic_tree.children()[0])
             self._shardings = list(self._unchanged(options["in_shardings"]))
         if (given := function.options.get("out_shardings")) is not None:
-            shardings = _each_leaf(given, plan.out_tree)
-            options["out_shardings"] = [shardings[i] for i in computed]
-            pairs = zip(places[len(computed) :], self._shardings, strict=True)
-            self._shardings = [before if shardings[i] is None else shardings[i] for i, before in pairs]
+            after = _for_each_leaf(given, plan.out_tree)
+            options["out_shardings"] = [after[i] for i in computed]
+            pairs = zip(unchanged, self._shardings, strict=True)
+            self._shardings = [before if after[i] is None else after[i] for i, before in pairs]
         self._has_shardings = any(x is not None for x in self._shardings)
+
+        is_donated = function.donated.map(lambda _: True, ((False,) * len(args), dict.fromkeys(kwargs, False)))
+        donated = set(np.flatnonzero(_for_each_leaf(is_donated, in_tree)).tolist()) - set(unchanged.values())
         program.__name__ = program.__qualname__ = function.name
-        self._jitted = jax.jit(program, donate_argnums=plan.donated, **options)
+        self._jitted = jax.jit(program, donate_argnums=sorted(donated), **options)
 
     def run(self, leaves: list[Any]) -> Any:
         return self.result(self._jitted(*leaves), leaves)
@@ -246,7 +266,18 @@ class _Program:
         mesh = _mesh_of(computed[0]) if computed else None
         if self._has_shardings or mesh is not None:
             unchanged = [_placed(x, to, mesh) for x, to in zip(unchanged, self._shardings, strict=True)]
-        return self.plan.out_tree.unflatten(self._in_order([*computed, *unchanged]))
+        return self._unflatten(self._in_order([*computed, *unchanged]))
+
+    def _unflatten(self, leaves: Sequence[jax.Array]) -> Any:
+        """As `jax.jit` does: the first concrete result shows its structure in the quicker registry."""
+        if any(issubclass(kind, Tracer) for kind in set(map(type, leaves))):
+            return self._out_tree.unflatten(leaves)
+        if self._quick_out_tree is not None:
+            return self._quick_out_tree.unflatten(leaves)
+        result = self._out_tree.unflatten(leaves)
+        again, treedef = _flatten(result)
+        self._quick_out_tree = treedef if list(map(id, again)) == list(map(id, leaves)) else self._out_tree
+        return result
 
 
 def _getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -283,11 +314,11 @@ class _Stage:
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """As in JAX, the static arguments are left out."""
-        leaves, in_tree = jax.tree_util.default_registry.flatten((args, kwargs))
-        if in_tree != self._program.plan.in_tree:
+        try:
+            leaves = self._program.dynamic_tree.flatten_up_to((args, kwargs))
+        except ValueError as error:
             raise TypeError(
-                f"this function was compiled for arguments with the structure {self._program.plan.in_tree}, but got "
-                f"{in_tree}. Leave out the static arguments, and compile it again if a flag or a mask has changed."
-            )
-        leaves = leaves if _ARRAYS.issuperset(map(type, leaves)) else list(map(unbox, leaves))
+                "this function was compiled for arguments of another structure. Leave out the static arguments, and "
+                "compile it again if a flag or a mask has changed."
+            ) from error
         return self._program.result(self._stage(*leaves), leaves)

@@ -213,6 +213,27 @@ def test_refs_keys_and_effects_pass():
     equal(counter.value, 2)
 
 
+def test_a_node_is_only_ever_rebuilt_around_arrays():
+    @jax.tree_util.register_pytree_node_class
+    class Checked:
+        def __init__(self, x):
+            self.x = x.reshape(-1)
+
+        def tree_flatten(self):
+            return [self.x], None
+
+        @classmethod
+        def tree_unflatten(cls, _, leaves):
+            return cls(*leaves)
+
+    double = hp.jit(lambda node, key: (Checked(2 * node.x), jax.random.split(key)[0]), donate_argnames="node")
+    node, key = Checked(jnp.ones(2)), jax.random.key(0)
+    for _ in range(3):
+        node, key = double(node, key)
+    equal(node.x, [8, 8])
+    assert key == functools.reduce(lambda key, _: jax.random.split(key)[0], range(3), jax.random.key(0))
+
+
 def test_without_jit_the_function_runs_as_it_is():
     class Model:
         @hp.jit(static_argnums=0)

@@ -23,6 +23,13 @@ KINDS = {
 ALL_KINDS = KINDS | {"ref": {"storage": "ref"}}
 
 
+def eager(function):
+    return function
+
+
+RUNS = [eager, jax.jit]  # as the fixture `run` has them, for `pairwise` and `cycled`
+
+
 def make(value, kind="array", **options):
     """A Param of the given kind. Compact storage needs a mask, so it gets an all-True one by default."""
     if kind == "compact":

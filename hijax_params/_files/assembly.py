@@ -12,7 +12,7 @@ import numpy as np
 
 from .._jax.tracing import Tracer
 from .._jax.types import Shape
-from .._param import Derived, Edits, Param, Tie, raw_for, rules_of, with_parts
+from .._param import Derived, Edits, Param, Tie, like, raw_for, rules_of, with_parts
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites
 from ..derived._lora import key_for
@@ -52,7 +52,7 @@ def obstacle(weight: Weight, pieces: Pieces) -> str | None:
             "Add that method, or load the weights before you derive this one."
         )
     for param in jax.tree.leaves(weight.leaf, is_leaf=lambda x: isinstance(x, Param)):
-        if isinstance(param, Param) and param.dynamic_mask and isinstance(param.mask, jax.ShapeDtypeStruct):
+        if isinstance(param, Param) and param.dynamic_mask and isinstance(like(param), jax.ShapeDtypeStruct):
             return "weights have no masks, and the dynamic mask in the tree is only a shape. Set it after loading."
     if len(pieces) < len(weight.pieces) and is_abstract(weight.leaf):
         return "some of its layers are missing, and the tree has only their shape. Pass a tree with real values."

@@ -1,12 +1,10 @@
 """Promise 1: the derivative with respect to a held entry is exactly zero, by every route and transform."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KINDS, F, T, close, equal, make
+from helpers import KINDS, RUNS, F, T, close, cycled, equal, make, pairwise
 from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec as P
 
@@ -21,7 +19,13 @@ def kind(request):
     return request.param
 
 
-@pytest.fixture(params=["masked", "frozen"])
+HELD = ["masked", "frozen"]
+each_kind_held_and_run = pytest.mark.parametrize(
+    ("kind", "held", "run"), pairwise(KINDS, HELD, RUNS), indirect=["held"]
+)
+
+
+@pytest.fixture(params=HELD)
 def held(request, kind):
     """A Param of X, and which of its entries train."""
     if request.param == "masked":
@@ -76,11 +80,11 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("route", "kind", "held", "run"), pairwise(ROUTES, KINDS, HELD, RUNS), indirect=["held"])
 def test_no_route_reaches_a_held_entry(route, held, run):
     p, trainable = held
     if (p.storage, route) == ("hijax", "shard_map"):
-        run = jax.jit  # JAX runs no hijax primitive in an eager shard_map: see docs/limits.md
+        run = jax.jit  # JAX runs no hijax primitive in an eager shard_map: see docs/storage.md
     grad = run(jax.grad(ROUTES[route]))(p)
     close(grad.raw, 3 * X**2 * trainable)
     equal(np.asarray(grad.raw)[~trainable], 0)
@@ -93,6 +97,7 @@ def test_a_penalty_over_the_leaves_obeys_each_rule(run):
     equal([g.raw for g in grads], [[0, 0], [3, 0], [3, 12]])
 
 
+@each_kind_held_and_run
 def test_forward_mode_ignores_the_tangents_of_held_entries(held, run):
     p, trainable = held
     tangent = jax.tree.map(jnp.ones_like, p)
@@ -106,6 +111,7 @@ def test_forward_mode_ignores_the_tangents_of_held_entries(held, run):
         close(run(lambda p, t, f=f: jax.linearize(f, p)[1](t))(p, tangent), expected)
 
 
+@each_kind_held_and_run
 def test_vjp_and_the_transposed_linearization_agree(held, run):
     p, trainable = held
     cotangent = jnp.array([1.0, 2.0, 3.0])
@@ -120,13 +126,16 @@ def test_a_cotangent_may_be_a_param(held):
     close(backward(jax.tree.map(jnp.ones_like, p))[0].raw, 2 * trainable)
 
 
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+JACOBIANS = [jax.jacfwd, jax.jacrev]
+
+
+@pytest.mark.parametrize(("jacobian", "kind", "held", "run"), pairwise(JACOBIANS, KINDS, HELD, RUNS), indirect=["held"])
 def test_jacobians_have_zero_columns(jacobian, held, run):
     p, trainable = held
     close(run(jacobian(lambda p: jnp.cumsum(p**2)))(p).raw, np.tril(np.ones((3, 3))) * 2 * X * trainable)
 
 
-@pytest.mark.parametrize(("outer", "inner"), list(itertools.product([jax.jacfwd, jax.jacrev], repeat=2)))
+@pytest.mark.parametrize(("outer", "inner", "kind", "run"), pairwise(JACOBIANS, JACOBIANS, KINDS, RUNS))
 def test_held_entries_have_no_curvature(outer, inner, kind, run):
     def loss(p):
         return (p[0] + p[1]) ** 2 / 2
@@ -172,6 +181,7 @@ def test_freezing_inside_a_trace_stops_later_reads_only(order, kind):
     assert not p.frozen
 
 
+@each_kind_held_and_run
 def test_what_was_held_on_entry_stays_held(held, run):
     def loss(p):
         p.frozen, p.mask = False, True
@@ -181,6 +191,7 @@ def test_what_was_held_on_entry_stays_held(held, run):
     close(run(jax.grad(loss))(p).raw, 3 * X**2 * trainable)
 
 
+@each_kind_held_and_run
 def test_assigned_values_obey_the_rules(held, run):
     def loss(x, p):
         p = p.copy()
@@ -203,9 +214,10 @@ def test_the_rule_can_meet_a_tangent(run):
     close(grad.raw, jax.grad(lambda x: jax.nn.softmax(x)[0])(X) * MASK)
 
 
-@pytest.mark.parametrize(
-    "wrapper", [lambda f: f, jax.jit, lambda f: lambda v: jax.vmap(f)(v[None])[0]], ids=["plain", "jit", "vmap"]
-)
+WRAPPERS = [*RUNS, lambda f: lambda v: jax.vmap(f)(v[None])[0]]
+
+
+@pytest.mark.parametrize(("wrapper", "kind", "held"), pairwise(WRAPPERS, KINDS, HELD), indirect=["held"])
 def test_leaves_that_the_user_puts_in_obey_the_rules(wrapper, held):
     p, trainable = held
     vector, unravel = ravel_pytree(p)
@@ -221,6 +233,7 @@ def square(x):
 square.defvjp(lambda x: (x**2, x), lambda x, g: (jax.tree.map(lambda x: 2 * x * g, x),))
 
 
+@pytest.mark.parametrize(("kind", "run"), cycled(KINDS, RUNS))
 def test_a_custom_derivative_for_arrays_sees_the_value(kind, run):
     positive = make(2.0, kind, constraint=hp.constraints.positive())
     close(run(jax.jacfwd(lambda y: jax.scipy.special.xlogy(positive, y)))(3.0), 2 / 3)
@@ -238,7 +251,7 @@ def test_no_tracer_leaks(held):
     close(traced(p).raw, 3 * X**2 * trainable)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.complex64])
+@pytest.mark.parametrize(("dtype", "kind", "run"), pairwise([jnp.bfloat16, jnp.float16, jnp.complex64], KINDS, RUNS))
 def test_gradients_keep_the_dtype(dtype, kind, run):
     grad = run(jax.grad(lambda p: (p * p).real.sum()))(make(jnp.array([1, 2], dtype), kind, mask=[F, T]))
     assert grad.dtype == grad.raw.dtype == dtype

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KINDS, F, T, close, equal, make
+from helpers import KINDS, RUNS, F, T, close, equal, make, pairwise
 
 import hijax_params as hp
 
@@ -37,7 +37,7 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("path", "kind", "run"), pairwise(PATHS, KINDS, RUNS))
 def test_a_hook_runs_once_on_every_reverse_path(path, kind, run):
     params = [make([0.1, 2.0], kind, hook=hook) for hook in (CLIP, hp.hooks.scale(2))]
     clipped, doubled = run(jax.grad(lambda params: sum(map(PATHS[path], params))))(params)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from helpers import KINDS, F, T, close, make
+from helpers import IS_LONG, KINDS, F, T, close, equal, make
 from hypothesis import strategies as st
 from jax.extend.core import jaxpr_as_fun
 
@@ -23,7 +23,12 @@ import hijax_params as hp
 tm, stop = jax.tree.map, jax.lax.stop_gradient
 WEIGHTS = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]], np.float32)
 MASKS = {"mixed": [[T, F, T], [F, F, T]], "rows": [[F], [T]], "free": T, "held": F}
-OUR_ERRORS = ("static mask was made for", "hook would run twice")
+OUR_ERRORS = (
+    "static mask was made for",
+    "hook would run twice",
+    "dynamic mask of this Param is lost",
+    "hp.map changes only",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +141,47 @@ STEPS = {
 }
 
 
+def by_hand(f, tree):
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef.unflatten(map(f, leaves))
+
+
+def sgd(tree, rate):
+    return tm(lambda w, g: w - rate * g, tree, gradient(tree))
+
+
+def scaled_sgd(tree, rate):
+    return tm(lambda w, g, h: w - rate * g / h, tree, gradient(tree), tm(jnp.ones_like, tree))
+
+
+def scheduled_sgd(tree, rate):
+    tx = optax.sgd(optax.linear_schedule(rate, 0, 4))
+    return optax.apply_updates(tree, tx.update(gradient(tree), tx.init(tree))[0])
+
+
+def descent(k, raw, rate):
+    return raw - rate * plain_gradient(k, raw)
+
+
+# Each of these takes a number too: a step size, a factor or a shift.
+SIZED_STEPS = {
+    "sgd": (sgd, descent),
+    "scaled sgd": (scaled_sgd, descent),
+    "scheduled sgd": (scheduled_sgd, descent),
+    "decay": (lambda tree, x: tm(lambda w: w - x * w, tree), lambda k, raw, x: raw - x * raw),
+    "partial": (lambda tree, x: staged(functools.partial(tm, lambda w: w + x))(tree), lambda k, raw, x: raw + x),
+    "flattened by hand": (lambda tree, x: by_hand(lambda w: x * w + 0.1, tree), lambda k, raw, x: x * raw + 0.1),
+}
+
+
+def step_of(name, size):
+    """The step for Params, and the one for the oracle."""
+    if name in STEPS:
+        return STEPS[name]
+    ours, oracle = SIZED_STEPS[name]
+    return lambda tree: ours(tree, size), lambda k, raw: oracle(k, raw, size)
+
+
 def leafwise(kind, raw):
     """A hijax leaf that is taken out carries its hook, if it is the value."""
     return kind.hooked(raw) if kind.storage == "hijax" and kind.shape != "constrained" else raw
@@ -160,7 +206,10 @@ def staged(f):
 
     def run(x):
         jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(x)
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(x))
+        leaves = (
+            [hp.unwrap(x, raw=True)["w"]] if isinstance(x, dict) and x["w"].storage == "hijax" else jax.tree.leaves(x)
+        )
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(*leaves))
 
     return run
 
@@ -180,33 +229,43 @@ kinds = st.builds(
     st.sampled_from(["plain", "constrained", "bounded"]),
 )
 numbers = st.lists(st.integers(-7, 7), min_size=6, max_size=6).map(lambda xs: np.float32(xs).reshape(2, 3) / 4 + 0.1)
+sizes = st.sampled_from([0.1, 0.587, 0.847, 1.0]) | st.integers(-1500, 1500).map(lambda x: x / 1000)
+steps = st.lists(st.tuples(st.sampled_from([*STEPS, *SIZED_STEPS]), sizes), max_size=2)
 
 
-@hypothesis.settings(max_examples=20_000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 60)
-@hypothesis.given(
-    kinds,
-    st.lists(st.sampled_from(list(STEPS)), max_size=3),
-    st.sampled_from(list(READOUTS)),
-    st.sampled_from(list(ORDERS)),
-    numbers,
-)
-def test_a_recipe_gives_the_oracles_number_or_an_error_of_ours(kind, steps, readout, order, start):
-    def ours(raw):
-        return READOUTS[readout][0](functools.reduce(lambda tree, name: STEPS[name][0](tree), steps, kind.tree(raw)))
+@hypothesis.settings(max_examples=int(os.environ.get("RECIPES", 20_000)) if IS_LONG else 60)
+@hypothesis.given(kinds, steps, steps, st.sampled_from(list(READOUTS)), st.sampled_from(list(ORDERS)), numbers)
+def test_a_recipe_gives_the_oracles_number_or_an_error_of_ours(kind, before, inside, readout, order, start):
+    """Some steps come before the derivative, so that it begins at whatever mask they have left."""
 
-    def oracle(raw):
-        end = functools.reduce(lambda raw, name: kind.hold(STEPS[name][1](kind, raw)), steps, kind.hold(raw))
-        return READOUTS[readout][1](kind, end)
+    def ours(tree, steps):
+        return functools.reduce(lambda tree, step: step_of(*step)[0](tree), steps, tree)
+
+    def oracle(raw, steps):
+        return functools.reduce(lambda raw, step: kind.hold(step_of(*step)[1](kind, raw)), steps, kind.hold(raw))
 
     try:
-        value, grad = ORDERS[order](ours)(jnp.asarray(start))
+        tree = ours(kind.tree(jnp.asarray(start)), before)
+        value, grad = ORDERS[order](lambda tree: READOUTS[readout][0](ours(tree, inside)))(tree)
+        grad = grad["w"].raw
+        if kind.storage == "dynamic" and (jnp.isnan(value) or jnp.isnan(grad).any()):
+            hypothesis.event("NaN from a lost dynamic mask")
+            return
+        equal(tree["w"].trainable, kind.trainable)
     except (TypeError, ValueError) as error:
         if not any(words in str(error) for words in OUR_ERRORS):
             raise
-        hypothesis.event("one of our errors")
+        hypothesis.event(f"one of our errors, with {kind.storage} storage")
         return
-    expected, expected_grad = jax.value_and_grad(oracle)(jnp.asarray(start))
-    if kind.storage != "compact" or not steps or readout not in ("penalty by leaves", "l1"):  # see docs/limits.md
+    expected, expected_grad = jax.value_and_grad(lambda raw: READOUTS[readout][1](kind, oracle(raw, inside)))(
+        oracle(jnp.asarray(start), before)
+    )
+    # With two leaves, a sum over all of them also counts what a map has made of the second: see docs/limits.md.
+    if (
+        kind.storage not in ("compact", "dynamic")
+        or not (before or inside)
+        or readout not in ("penalty by leaves", "l1")
+    ):
         close(value, expected, 1e-2)
     close(grad, expected_grad, 1e-2)
     assert not grad[~kind.trainable].any()

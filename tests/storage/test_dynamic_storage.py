@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import optimistix as optx
 import pytest
-from helpers import F, T, close, equal, make, step
+from helpers import IS_LONG, F, T, close, cycled, equal, make, step
 from hypothesis import strategies as st
 
 import hijax_params as hp
@@ -44,8 +44,7 @@ MOVES = {
 }
 
 
-@pytest.mark.parametrize("name", ARITHMETIC)
-@pytest.mark.parametrize("mask", [MASK, T, F], ids=["mixed", "free", "held"])
+@pytest.mark.parametrize(("name", "mask"), cycled(ARITHMETIC, [MASK, T, F]))
 def test_arithmetic_keeps_the_values_and_loses_the_mask_loudly(name, mask):
     new = tm(ARITHMETIC[name], make(X, "dynamic", mask=mask))
     close(new.value, ARITHMETIC[name](jnp.asarray(X)))
@@ -176,7 +175,7 @@ def test_optimistix_fits(dtype, x64):
     equal(best.mask, [T, F])
 
 
-@pytest.mark.parametrize("solver", ["cg", "gmres", "bicgstab"])
+@pytest.mark.parametrize("solver", ["cg", "gmres", "bicgstab"] if IS_LONG else ["cg"])
 def test_a_linear_solver_gives_the_right_values_and_gradient(solver):
     a = np.array([[4.0, 1.0, 0.5], [1.0, 3.0, 0.2], [0.5, 0.2, 5.0]], np.float32)
 

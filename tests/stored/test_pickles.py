@@ -73,7 +73,7 @@ def test_runs_with_dynamic_masks_resume(stored):
 
 def test_a_stock_optimizers_state_resumes_after_the_step_in_the_changelog():
     tx, (params, state) = optax.adam(0.1), pickle.loads(RELEASED)["stock_run"]
-    state = hp.from_state(hp.to_state(state), like=tx.init(params))
+    state = hp.load_weights(tx.init(params), state)
     new, _ = step(tx, params, state, gradient(params))
     close([new["w"].value, new["w"].mask], [(VALUE - 0.4) * MASK, MASK], 1e-4)
 

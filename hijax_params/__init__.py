@@ -4,7 +4,7 @@ from . import constraints, derived, hooks, pickles, pruning  # noqa: F401  (`pic
 from ._adapters import lora, mix_adapters, without_adapters
 from ._files import from_state, load, load_adapter, load_weights, save, save_adapter, save_weights, to_state
 from ._implicit import custom_gradient, fixed_point
-from ._implicit.uncertainty import covariance
+from ._implicit.covariance import covariance
 from ._optimizer import OptimizerState, labels, optimizer
 from ._optimizer.trainer import Trainer
 from ._param import Derived, Param

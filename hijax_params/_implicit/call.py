@@ -20,10 +20,10 @@ from .._jax.types import Booleans, T
 from .._rules.hold import hold
 from .._trees.sites import Sites, Where
 from .arguments import Arguments, Rule, Signature, check_traceable, is_flag
-from .fitting import fit, misfit
 from .lifted import Lifted
 from .names import Kind, Name, Named, Names
 from .rule import Arrays, pulling, with_rule
+from .structures import fit, misfit
 
 
 class _Trace(NamedTuple):

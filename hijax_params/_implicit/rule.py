@@ -18,8 +18,8 @@ from .._jax import tracing
 from .._jax.types import T
 from .._storage import hitype
 from .arguments import Rule, Signature
-from .fitting import describe, fit, misfit
 from .lifted import Body, Lifted, is_inexact
+from .structures import describe, fit, misfit
 
 Arrays = list[jax.Array]
 

@@ -1,6 +1,6 @@
 """Under `optimizer`, a held entry never moves and has no influence."""
 
-from .groups import labels
+from .param_labels import labels
 from .state import Layout, OptimizerState, Seat
 from .wrapper import Optimizer, optimizer
 

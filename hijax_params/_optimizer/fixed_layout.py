@@ -15,9 +15,9 @@ import optax
 from .._jax.types import T
 from .._param import Param, checked
 from .._trees.sites import Sites
-from .clocks import Clocks, StepCounts
 from .own_clocks import OwnClocksState, with_own_clocks
 from .state import OptimizerState
+from .step_counts import Clocks, StepCounts, as_row
 from .view import one_copy
 from .wrapper import Optimizer, as_transformation, optimizer
 
@@ -36,14 +36,26 @@ class FixedLayout:
     def __init__(self, tx: optax.GradientTransformation, user: str, step_counts: StepCounts | None = None) -> None:
         if isinstance(tx, Optimizer):
             raise TypeError(f"{user} applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
-        self._tx = optimizer(with_own_clocks(as_transformation(tx), Clocks.of(step_counts)), step_counts=step_counts)
+        self._clocks = Clocks.of(step_counts)
+        self._tx = optimizer(with_own_clocks(as_transformation(tx), self._clocks), step_counts=step_counts)
 
     def init(self, params: optax.Params) -> OptimizerState:
         return self._tx.init(params)
 
+    def completed(self, state: OptimizerState) -> OptimizerState:
+        """`state`, with a column for each clock that version 0.1 did not save."""
+        own = getattr(state, "inner", None)
+        if not isinstance(own, OwnClocksState):
+            return state
+        columns = self._clocks.completed(own.inner, own.clocks.T)
+        if len(columns) == own.clocks.shape[1]:
+            return state
+        table = as_row([jnp.broadcast_to(column, len(own.clocks)) for column in columns]).T
+        return state._replace(inner=own._replace(clocks=table))
+
     def adapt(self, state: OptimizerState, params: optax.Params) -> OptimizerState:
         """`state` for other parameters. Those that stay keep their moments and their row of clocks."""
-        fresh = self.init(params)
+        state, fresh = self.completed(state), self.init(params)
         old, new = cast(OwnClocksState, state.inner), cast(OwnClocksState, fresh.inner)
         rows = {(seat.path, seat.shape): row for seat, row in zip(state.layout.seats, old.clocks, strict=True)}
         if rows.keys().isdisjoint((seat.path, seat.shape) for seat in fresh.layout.seats):
@@ -62,5 +74,5 @@ class FixedLayout:
     ) -> tuple[T, OptimizerState]:
         """The last two are for line searches."""
         resting = jnp.stack([~jnp.any(site.leaf.mask) for site in Sites(one_copy(params)).parameters])
-        grad = one_copy(grad)
+        grad, state = one_copy(grad), self.completed(state)
         return self._tx.update(grad, state, params, resting=resting, value=value, grad=grad, value_fn=value_fn)

@@ -1,4 +1,4 @@
-"""A row of clocks for each parameter, as data: how `FixedLayout` keeps the table of `clocks`.
+"""A row of clocks for each parameter, as data: how `FixedLayout` keeps the table of `step_counts`.
 
 A ref Param is released while a compiled program stays as it is, so which parameters are equally old is known only
 when it runs.
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .clocks import Clocks, as_row
+from .step_counts import Clocks, as_row
 from .view import is_absent, one_copy
 
 

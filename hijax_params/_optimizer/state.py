@@ -22,9 +22,9 @@ from .._jax.types import Booleans, Shape
 from .._param import trained
 from .._rules.rules import Rules
 from .._storage import storage_for
-from . import anatomy
-from .clocks import Clocks
-from .groups import LabelError
+from . import introspection
+from .param_labels import LabelError
+from .step_counts import Clocks
 from .view import View
 
 _MASK_ADVICE = (
@@ -59,7 +59,7 @@ class OptimizerState(NamedTuple):
     layout: Layout  # first, so that a serializer which restores the fields in order checks it before the rest
     inner: optax.OptState  # the state of the wrapped transformation, with the clocks of cohort 0
     clocks: tuple[tuple[jax.Array, ...], ...]  # of cohorts 1, 2, ...
-    was_trainable: dict[str, Booleans]  # the last dynamic masks, only if `anatomy.remembers_start`
+    was_trainable: dict[str, Booleans]  # the last dynamic masks, if the transformation must notice a change
 
 
 def _seats(view: View) -> dict[int, Seat]:
@@ -90,7 +90,7 @@ def view_for(state: OptimizerState, params: optax.Params) -> View:
     as_stored = {i for i, shape in shapes.items() if seats.get(view.names[i]) == shape}
     # A serializer that stores only leaves has taken the layout from its target.
     owned = collections.defaultdict[int | None, set[Shape]](set)
-    for leaf, i in zip(jax.tree.leaves(state.inner), anatomy.owners(state.inner, view.treedef), strict=True):
+    for leaf, i in zip(jax.tree.leaves(state.inner), introspection.owners(state.inner, view.treedef), strict=True):
         owned[i] |= {np.shape(leaf)} - {()}
     as_stored |= {i for i, shape in shapes.items() if owned[i] == {shape}}
     return View(params, as_stored) if as_stored else view
@@ -118,9 +118,9 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
     leaves, treedef = jax.tree.flatten(inner)
     inner = treedef.unflatten(
         sharded_like(leaf, view.arrays[i]) if i is not None and np.shape(leaf) == np.shape(view.arrays[i]) else leaf
-        for leaf, i in zip(leaves, anatomy.owners(inner, view.treedef), strict=True)
+        for leaf, i in zip(leaves, introspection.owners(inner, view.treedef), strict=True)
     )
-    if not (masks and anatomy.remembers_start(tx.init, params)):
+    if masks and not (any(introspection.curvature_leaves(inner)) or introspection.remembers_start(tx.init, params)):
         masks = {}
     was_trainable = {view.names[i]: mask for i, mask in masks.items()}
     return OptimizerState(Layout(tuple(_seats(view).values())), inner, (), was_trainable)
@@ -129,6 +129,7 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
 def adapted(tx: optax.GradientTransformation, clocks: Clocks, state: OptimizerState, view: View) -> OptimizerState:
     """`state`, fitted to the static rules of `view`."""
     state = _with_names(state, view)
+    state = state._replace(clocks=tuple(tuple(clocks.completed(state.inner, row)) for row in state.clocks))
     old_seats = {seat.path: seat for seat in state.layout.seats}
     seats = _seats(view)
     if list(seats.values()) == [dataclasses.replace(seat, cohort=0) for seat in state.layout.seats]:
@@ -187,7 +188,7 @@ def _resized(state: OptimizerState, fresh: OptimizerState, view: View) -> set[in
     The layout cannot tell: `shard_map` and `vmap` slice a parameter and its state together, and leave it as it is.
     """
     shapes = {keys: np.shape(leaf) for keys, leaf in jax.tree.leaves_with_path(state.inner)}
-    parts = zip(jax.tree.leaves_with_path(fresh.inner), anatomy.owners(fresh.inner, view.treedef), strict=True)
+    parts = zip(jax.tree.leaves_with_path(fresh.inner), introspection.owners(fresh.inner, view.treedef), strict=True)
     resized = {owner for (keys, leaf), owner in parts if shapes.get(keys) != np.shape(leaf)}
     return set(range(len(view.arrays))) if None in resized else resized
 
@@ -212,9 +213,10 @@ def _carried_over(
         return _moved(old, new, before, seats[i], state.was_trainable.get(seats[i].path))
 
     result = []
-    for (keys, new), owner in zip(leaves, anatomy.owners(fresh.inner, view.treedef), strict=True):
+    owners, curvature = introspection.owners(fresh.inner, view.treedef), introspection.curvature_leaves(fresh.inner)
+    for (keys, new), owner, is_curvature in zip(leaves, owners, curvature, strict=True):
         old = old_leaves.get(keys)
-        if old is None:
+        if old is None or is_curvature:
             result.append(new)
         elif owner is not None and (np.ndim(new) or view.treedef.num_nodes > 1):
             result.append(moved(old, new, owner))
@@ -238,7 +240,7 @@ def _moved(old: jax.Array, fresh: jax.Array, before: Seat, after: Seat, was_trai
     """One owned leaf. Entries keep their state if they trained before and train now; the others start afresh."""
     if before.rules is after.rules:
         return old
-    if not (anatomy.is_entrywise(old, before.shape) and anatomy.is_entrywise(fresh, after.shape)):
+    if not (introspection.is_entrywise(old, before.shape) and introspection.is_entrywise(fresh, after.shape)):
         return old if old.shape == fresh.shape else fresh
     if old.ndim > len(before.shape):
         return jax.vmap(lambda old, fresh: _moved(old, fresh, before, after, was_trainable))(old, fresh)
@@ -281,14 +283,19 @@ def with_dynamic_masks(tx: optax.GradientTransformation, state: OptimizerState, 
     paths = {i: view.names[i] for i in masks}
     kept = {i: mask & state.was_trainable[paths[i]] if state.was_trainable else mask for i, mask in masks.items()}
     leaves, treedef = jax.tree.flatten(state.inner)
-    parts = zip(leaves, jax.tree.leaves(tx.init(view.params())), anatomy.owners(state.inner, view.treedef), strict=True)
-    leaves = [_restarted(old, fresh, kept[i], view.arrays[i].shape) if i in kept else old for old, fresh, i in parts]
+    fresh = jax.tree.leaves(tx.init(view.params()))
+    parts = zip(leaves, fresh, introspection.owners(state.inner, view.treedef), strict=True)
+    leaves = [_restarted(old, new, kept[i], view.arrays[i].shape) if i in kept else old for old, new, i in parts]
+    if state.was_trainable and any(curvature := introspection.curvature_leaves(state.inner)):
+        changed = jnp.stack([jnp.any(mask != state.was_trainable[paths[i]]) for i, mask in masks.items()]).any()
+        for at in np.flatnonzero(curvature):
+            leaves[at] = jnp.where(changed, jnp.asarray(fresh[at], leaves[at].dtype), leaves[at])
     was_trainable = {paths[i]: mask for i, mask in masks.items()} if state.was_trainable else {}
     return state._replace(inner=treedef.unflatten(leaves), was_trainable=was_trainable)
 
 
 def _restarted(old: jax.Array, fresh: jax.Array, kept: Booleans, shape: Shape) -> jax.Array:
-    if not anatomy.is_entrywise(old, shape):
+    if not introspection.is_entrywise(old, shape):
         if old.ndim == 0:  # a count or a hyperparameter, which only seems owned when the tree is a single Param
             return old
         kept = jnp.any(kept)  # a statistic over many entries, as in SM3, lasts while one of them trains

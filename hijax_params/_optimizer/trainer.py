@@ -19,9 +19,9 @@ from .._trees import paths as _paths
 from .._trees.frameworks import is_site
 from .._trees.sites import Site, Sites
 from . import fixed_layout
-from .clocks import StepCounts
-from .groups import selecting_in
+from .param_labels import selecting_in
 from .state import OptimizerState
+from .step_counts import StepCounts
 from .view import one_copy
 
 
@@ -85,6 +85,9 @@ class Trainer:
 
     @state.setter
     def state(self, state: OptimizerState) -> None:
+        state = self._tx.completed(state)
+        if isinstance(state, OptimizerState) and not state.was_trainable:  # version 0.1 saved none for L-BFGS
+            state = state._replace(was_trainable={path: ref[...] for path, ref in self._state.was_trainable.items()})
         ours, theirs = (
             {_paths.path_of(keys): jnp.shape(leaf) for keys, leaf in jax.tree.leaves_with_path(tree)}
             for tree in (self._state, state)

@@ -70,10 +70,18 @@ class View:
                 self.arrays[i] = None if array is None else self._seen(i, array)
             elif site.is_parameter:
                 self.arrays[i] = self._seen(i, site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw)
-        self._moving = self.trainable  # in this step
+        self._moving = [self._without_fixed(i) for i in range(len(self.arrays))]  # in this step
 
     def rules(self, i: int) -> Rules:
         return rules_of(self.sites.all[i].leaf)
+
+    def _without_fixed(self, i: int) -> Booleans | None:
+        """The trainable entries but those that equal bounds fix, whose gradient must not reach a norm."""
+        leaf, bounds = self.sites.all[i].leaf, self.rules(i).bounds
+        if self.arrays[i] is None or not (bounds and bounds.fixes_entries and (ends := ends_of(leaf))):
+            return self.trainable[i]
+        has_room = jnp.broadcast_to(ends[0] < ends[1], trained(leaf).shape)
+        return select(self.trainable[i], self._seen(i, has_room), False)
 
     def _seen(self, i: int, stored: jax.Array) -> jax.Array:
         stored = stored.astype(jnp.float32) if _is_small_float(stored) else stored
@@ -97,7 +105,7 @@ class View:
 
         A line search expects the slope that the gradient promises, and such an entry would not deliver its part.
         """
-        moving = list(self.trainable)
+        moving = list(self._moving)
         for i, grad in enumerate(self.treedef.flatten_up_to(self.grads(grads))):
             leaf = self.sites.all[i].leaf
             if self.arrays[i] is not None and (ends := ends_of(leaf)) is not None:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from .._jax.types import T
-from . import anatomy, state
-from .clocks import Clocks, StepCounts, as_row
-from .groups import selecting_in
+from . import introspection, state
+from .param_labels import selecting_in
 from .state import OptimizerState
+from .step_counts import Clocks, StepCounts, as_row
 from .view import View
 
 
@@ -81,7 +81,7 @@ def optimizer(
                 "Call tx.update(grads, state, params)."
             )
         view = state.view_for(_checked(old), params)
-        if anatomy.searches_a_line(old.inner):
+        if introspection.searches_a_line(old.inner):
             view.hold_blocked(grads)
         with selecting_in(view.sites):
             current = state.with_dynamic_masks(inner, state.adapted(inner, clocks, old, view), view)

@@ -12,7 +12,7 @@ import numpy as np
 from .._rules.rules import Rules
 from .._storage import Leaves, storage_for
 
-Ends = tuple[jax.Array | np.ndarray, jax.Array | np.ndarray]
+Ends = tuple[jax.Array, jax.Array]
 
 
 def ends_of(leaves: Leaves, rules: Rules) -> Ends | None:
@@ -21,14 +21,14 @@ def ends_of(leaves: Leaves, rules: Rules) -> Ends | None:
         return None
     storage = storage_for(rules)
     like = storage.like(leaves)
-    lo, hi = rules.bounds.ends(like)
+    lo, hi = map(jnp.asarray, rules.bounds.ends(like))  # each use of a NumPy array would be a constant of its own
     if storage.packs_trainable and lo.ndim:
-        lo, hi = (storage.to_trained(jnp.broadcast_to(end, like.shape), rules) for end in (lo, hi))  # type: ignore[assignment]
-    leading = (1,) * (np.ndim(leaves[0]) - lo.ndim)
-    return lo.reshape(leading + lo.shape), hi.reshape(leading + hi.shape)
+        lo, hi = (storage.to_trained(jnp.broadcast_to(end, like.shape), rules) for end in (lo, hi))
+    rank = np.ndim(leaves[0])
+    return jax.lax.broadcast_to_rank(lo, rank), jax.lax.broadcast_to_rank(hi, rank)
 
 
-def _reach(value: jax.Array, end: jax.Array | np.ndarray, outwards: int) -> jax.Array:
+def _reach(value: jax.Array, end: jax.Array, outwards: int) -> jax.Array:
     """The update that takes `value` as near to `end` as a rounded sum gets without passing it."""
     wide = value.dtype if value.dtype.itemsize >= 4 else jnp.float32
     start, end = jax.lax.stop_gradient(value).astype(wide), end.astype(wide)

@@ -54,20 +54,38 @@ class Bounds:
         lo, hi = np.frombuffer(self.data).reshape(2, *self.shape)
         return lo, hi
 
+    @functools.cached_property
+    def fixes_entries(self) -> bool:
+        """Whether the two ends are equal anywhere."""
+        return bool(np.equal(*self.pair).any())
+
     def ends(self, like: Shaped) -> tuple[np.ndarray, np.ndarray]:
-        """`(lo, hi)` in the dtype of `like`, rounded inwards. They broadcast against it."""
+        """`(lo, hi)` in the dtype of `like`, rounded inwards. They broadcast against it.
+
+        They are constants of each program that uses them. So each is as small as it can be, and the same object at each
+        call, which JAX then stores once.
+        """
         if not broadcasts(self.shape, like.shape):
             raise ValueError(
                 f"the bounds have shape {self.shape}, which does not broadcast to the value's shape {like.shape}. "
                 "Pass ends that do. scan, vmap and shard_map slice a value and not its bounds."
             )
+        if like.dtype not in self._ends_by_dtype:
+            self._ends_by_dtype[like.dtype] = self._rounded_inwards(like.dtype)
+        return self._ends_by_dtype[like.dtype]
+
+    @functools.cached_property
+    def _ends_by_dtype(self) -> dict[np.dtype, tuple[np.ndarray, np.ndarray]]:
+        return {}
+
+    def _rounded_inwards(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         lo, hi = self.pair
-        near_lo, near_hi = self._nearest(like.dtype)
-        up, down = np.array(np.inf, like.dtype), np.array(-np.inf, like.dtype)
+        near_lo, near_hi = self._nearest(dtype)
+        up, down = np.array(np.inf, dtype), np.array(-np.inf, dtype)
         inner_lo = np.where(near_lo.astype(float) < lo, np.nextafter(near_lo, up), near_lo)
         inner_hi = np.where(near_hi.astype(float) > hi, np.nextafter(near_hi, down), near_hi)
         has_room = inner_lo <= inner_hi  # else the dtype has no number between the ends, as in (0.1, 0.1)
-        return np.where(has_room, inner_lo, near_lo), np.where(has_room, inner_hi, near_lo)
+        return _shrunk(np.where(has_room, inner_lo, near_lo)), _shrunk(np.where(has_room, inner_hi, near_lo))
 
     def _nearest(self, dtype: DTypeLike) -> list[np.ndarray]:
         with np.errstate(over="ignore"):
@@ -107,6 +125,14 @@ class Bounds:
 
     def __repr__(self) -> str:
         return f"(arrays of shape {self.shape})" if self.shape else repr(tuple(map(float, self.pair)))
+
+
+def _shrunk(end: np.ndarray) -> np.ndarray:
+    """`end`, with a size of 1 along each axis that it does not vary along."""
+    for axis in range(end.ndim):
+        if end.size and (end == (first := end.take([0], axis))).all():
+            end = first
+    return end
 
 
 def _eagerly_if_known(value: jax.Array) -> contextlib.AbstractContextManager[object]:

@@ -16,8 +16,8 @@ from flax.nnx.filterlib import Filter
 
 from .._jax.tracing import Tracer
 from .._jax.types import T
-from .._optimizer import OptimizerState, anatomy, optimizer
-from .._optimizer.clocks import StepCounts
+from .._optimizer import OptimizerState, introspection, optimizer
+from .._optimizer.step_counts import StepCounts
 from .._param import Derived, Param, map_leaves
 from .._trees import paths as _paths
 from ._assignment import Inner, for_params
@@ -151,7 +151,7 @@ class _Weights:
         seen = [for_params(lambda _, weight=weight: weight, weight.param()) for weight in self.by_path.values()]
         weights, structure = jax.tree.flatten(self._treedef.unflatten(seen))
         leaves, treedef = jax.tree.flatten(state.inner)
-        owned = zip(leaves, anatomy.owners(state.inner, structure), strict=True)
+        owned = zip(leaves, introspection.owners(state.inner, structure), strict=True)
         return state._replace(inner=treedef.unflatten([x if i is None else weights[i].sharded(x) for x, i in owned]))
 
     def add(self, updates: object) -> None:

@@ -20,6 +20,7 @@ PLATFORMS = ["cuda", "tpu"]
 RANDOM = np.random.default_rng(0)
 W = RANDOM.uniform(-0.01, 0.01, (48, 64)).astype(np.float32)
 MASK = RANDOM.random(W.shape) < 0.5
+ADAMW = optax.adamw(1e-3)
 SQUARE = np.eye(3, dtype=np.float32)
 
 
@@ -80,8 +81,8 @@ def loss(params, x):
     return jnp.sum(jnp.tanh(x @ params["w"] + params["b"]) ** 2)
 
 
-def with_optimizer(weight, loss=loss):
-    tx, params = hp.optimizer(optax.adamw(1e-3)), {"w": weight, "b": W[0]}
+def with_optimizer(weight, loss=loss, tx=ADAMW):
+    tx, params = hp.optimizer(tx), {"w": weight, "b": W[0]}
 
     def step(params, state, x):
         updates, state = tx.update(jax.grad(loss)(params, x), state, params)
@@ -92,7 +93,7 @@ def with_optimizer(weight, loss=loss):
 
 def with_trainer(weight):
     params = hp.wrap({"w": weight, "b": W[0]}, storage="ref")
-    trainer = hp.Trainer(optax.adamw(1e-3), params)
+    trainer = hp.Trainer(ADAMW, params)
     return lambda x: trainer.step(loss, params, x), W.T[:2]
 
 
@@ -135,4 +136,17 @@ def test_a_constant_and_a_callback_are_seen():
 def test_a_training_step_has_no_host_callback_and_no_large_constant_but_a_static_mask(name, platform):
     text = lowered(platform, *STEPS[name]())
     assert not re.search("callback|stablehlo.(send|recv|outfeed)", text)
-    assert set(large_constants(text)) <= ({"i1"} if name in ("static mask", "pruned", "hijax") else set())
+    assert large_constants(text) == ["i1"] * (name in ("static mask", "pruned", "hijax"))
+
+
+@pytest.mark.parametrize(
+    ("step", "bounds", "count"),
+    [
+        (with_optimizer, (-np.ones(W.shape), np.broadcast_to(W[0] + 1, W.shape)), 0),
+        (with_trainer, (-1, W + 1), 1),
+        (lambda w: with_optimizer(w, tx=optax.lbfgs(linesearch=None)), (np.where(MASK, W, W - 1), W), 2),
+    ],
+    ids=["repeated", "one end", "both ends"],
+)
+def test_an_end_of_the_bounds_is_a_large_constant_only_if_each_entry_has_its_own_and_then_once(step, bounds, count):
+    assert large_constants(lowered("tpu", *step(hp.Param(W, bounds=bounds)))) == ["f32"] * count

@@ -1,6 +1,7 @@
 """A parameter that is released late starts at step 0, whatever else is in the chain."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -190,3 +191,29 @@ def test_a_trainer_keeps_one_copy_of_each_update_however_many_ages_there_may_be(
     compiled = jax.jit(lambda: trainer.step(lambda: sum(jnp.sum(p**2) for p in params))).lower().compile()
     assert compiled.cost_analysis()["flops"] < 60 * 12 * 10_000
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 12 * 10_000 * 4
+
+
+@pytest.mark.parametrize("train", [with_optimizer, with_trainer])
+def test_lbfgs_forgets_its_curvature_at_a_release(train):
+    tx = optax.lbfgs(0.3, linesearch=None, memory_size=3)
+
+    @jax.jit
+    def restarted(params):
+        for release, end in itertools.pairwise([*RELEASES.values(), STEPS]):
+            free = {name: params[name] for name in START if RELEASES[name] <= release}
+            carry = free, tx.init(free)
+            params |= jax.lax.fori_loop(release, end, lambda _, c: step(tx, *c, jax.grad(loss)(c[0])), carry)[0]
+        return params
+
+    assert_same(train(tx), restarted(START))
+
+
+def test_an_empty_name_keeps_one_count_for_all():
+    tx = hp.optimizer(optax.contrib.madgrad(RATE), step_counts={optax.contrib.MadgradState: ()})
+    assert tx.adapt(tx.init(hp.freeze(START, "b")), START).clocks == ()
+
+
+def test_an_entry_that_equal_bounds_fix_has_no_influence():
+    tx, w = hp.optimizer(optax.chain(optax.clip_by_global_norm(1), optax.sgd(1))), np.array([1, 0], "f4")
+    w = hp.Param(w, bounds=([1, -5], [1, 5]))
+    close(jax.jit(lambda w: step(tx, w, tx.init(w), np.array([100, 2], "f4"))[0])(w).value, [1, -1])

@@ -8,7 +8,7 @@ from helpers import F, T, close, equal, raws
 from optax_catalog import KINDS, TRANSFORMATIONS, covering, fast, paired, stepped
 
 import hijax_params as hp
-from hijax_params._optimizer.clocks import _OF_OPTAX
+from hijax_params._optimizer.step_counts import _OF_OPTAX
 
 MASK = np.array([[T, F, T], [T, T, F]])
 START = {
@@ -58,7 +58,7 @@ ONE_FOR_ALL = """
     add_noise dadapt_adamw differentially_private_aggregate dog dowg dpsgd mechanize momo noisy_sgd prodigy
     reduce_on_plateau scale_by_schedule
 """.split()  # noqa: SIM905
-# A line search finds one step for all leaves, and L-BFGS one curvature. They are tested on a quadratic.
+# A line search finds one step for all leaves, and L-BFGS one curvature. test_late_release.py has the latter.
 SEARCHES = ["lbfgs", "scale_by_backtracking_linesearch", "scale_by_lbfgs", "scale_by_zoom_linesearch"]
 
 

@@ -54,3 +54,26 @@ def test_a_compact_state_resumes_from_its_leaves_alone_and_follows_a_new_mask():
     close(step(TX, params, from_leaves, raws(params))[0]["columns"][0], [after(5), 0, after(5)], 1e-4)
     params = hp.wrap(params, "columns", mask=[F, T, T])
     close(step(TX, params, saved, raws(params))[0]["columns"][0], [0, 0, after(5)], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["pickle", "safetensors"])
+def test_a_state_that_was_saved_with_fewer_clocks_takes_the_step_that_its_release_took(kind):
+    """The schedule-free optimizer had one weight of its average for all leaves, and has one for each now."""
+    file, inner = FILES.with_name(f"released_fewer_clocks.{kind}"), optax.contrib.schedule_free_adamw(0.1)
+    tx, start = hp.optimizer(inner), {"early": jnp.ones(2), "late": jnp.ones(2)}
+    trainer = hp.Trainer(inner, own := hp.wrap(start, storage="ref"))
+    like = {"params": start, "next": start, "state": tx.init(start), "trainer": trainer.state}
+    saved = pickle.loads(file.read_bytes()) if kind == "pickle" else hp.load(file, like=like)
+
+    def loss(params):
+        return jnp.sum(jnp.sin(params["early"] * 1) + jnp.sin(params["late"] * 1))
+
+    new = jax.jit(lambda params, state: step(tx, params, state, jax.grad(loss)(params))[0])(
+        saved["params"], saved["state"]
+    )
+    trainer.state = saved["trainer"]
+    for name, value in saved["params"].items():
+        own[name].value = value
+    jax.jit(lambda: trainer.step(loss, own))()
+    for name, value in saved["next"].items():
+        close([new[name], own[name].value], [value, value])

@@ -1,7 +1,7 @@
 """`labels`: optax's labels and masks, chosen by `where`.
 
 optax calls them on what the transformation sees, which has nothing of a frozen leaf and only a part of a compact one.
-So `hp.optimizer` leaves word of the real tree for the length of its call.
+So `hp.optimizer` keeps the real tree in a context variable while it calls optax.
 """
 
 from __future__ import annotations

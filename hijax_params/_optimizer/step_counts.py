@@ -1,4 +1,4 @@
-"""Clocks: the step counts that say how old a parameter's state is, as Adam's does for its bias correction.
+"""Step counts. A *clock* is one that says how old a parameter's state is, as Adam's does for its bias correction.
 
 optax has one of each for all parameters. Here they are a *table*, with a column for each clock and a row for each age
 that a parameter has. Counts that drive schedules are not clocks.
@@ -19,8 +19,8 @@ from jax.tree_util import PyTreeDef
 from .._jax.tracing import Tracer
 from .._jax.types import T
 from .._trees import walk
-from . import anatomy
-from .ages import Ages, Value
+from . import introspection
+from .age_interpreter import Ages, Value
 
 StepCounts = Mapping[type, str | Sequence[str]]
 Update = Callable[[optax.Updates, optax.OptState], tuple[optax.Updates, optax.OptState]]
@@ -126,13 +126,13 @@ class Clocks:
                 leaves[at] = jnp.array(row[column], jnp.result_type(leaves[at]))
         return treedef.unflatten(leaves)
 
-    def completed(self, state: optax.OptState, row: Sequence[jax.Array]) -> list[jax.Array]:
+    def completed(self, state: optax.OptState, row: Sequence[jax.Array] | jax.Array) -> Sequence[jax.Array] | jax.Array:
         """`row`, in which a clock that version 0.1 did not save with it has the value that `state` has."""
         is_new = [clock.kind.__name__ in _ADDED_IN_0_2 and clock.kind not in self.named for clock in self._find(state)]
-        if len(row) != is_new.count(False):
-            return list(row)
+        if len(row) != is_new.count(False) or not any(is_new):
+            return row
         saved = iter(row)
-        return [shared if new else next(saved) for shared, new in zip(self.read(state), is_new, strict=True)]
+        return [jnp.copy(x) if new else next(saved) for x, new in zip(self.read(state), is_new, strict=True)]
 
     def expect(self, state: optax.OptState, count: int) -> list[_Clock]:
         """The clocks of `state`, of which a table has `count`."""
@@ -162,9 +162,9 @@ class Clocks:
             updates, state = update(grads, self.written(state, table[0]))
             return updates, state, jnp.broadcast_to(as_row(self.read(state)).astype(table.dtype), table.shape)
 
-        sources = zip(jax.tree.leaves(grads), anatomy.owners(grads, treedef), strict=True)
+        sources = zip(jax.tree.leaves(grads), introspection.owners(grads, treedef), strict=True)
         given = [Value(leaf, source=owner) for leaf, owner in sources]
-        leaves, owners = jax.tree.leaves(state), anatomy.owners(state, treedef)
+        leaves, owners = jax.tree.leaves(state), introspection.owners(state, treedef)
         values = [Value(leaf, source=owner) for leaf, owner in zip(leaves, owners, strict=True)]
         for column, clock in enumerate(clocks):
             for at in clock.beside:
@@ -175,7 +175,7 @@ class Clocks:
 
         ages = Ages(rows)
         results, shapes = ages.call(update, (grads, state), given + values)
-        owners = [owner for part in shapes for owner in anatomy.owners(part, treedef)]
+        owners = [owner for part in shapes for owner in introspection.owners(part, treedef)]
         arrays = [ages.of(owner, result) for owner, result in zip(owners, results, strict=True)]
         start = len(jax.tree.leaves(shapes[0]))
         columns = [jnp.array(results[start + clock.positions[0]].array, table.dtype) for clock in self._find(shapes[1])]

@@ -54,6 +54,12 @@ def searches_a_line(state: optax.OptState) -> bool:
     return any(isinstance(node, kinds) for node in jax.tree.leaves(state, lambda node: isinstance(node, kinds)))
 
 
+def curvature_leaves(state: optax.OptState) -> list[bool]:
+    """For each leaf of `state`, whether it is in the memory of L-BFGS, which holds for one set of variables only."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, optax.ScaleByLBFGSState))
+    return [isinstance(node, optax.ScaleByLBFGSState) for node in nodes for _ in jax.tree.leaves(node)]
+
+
 def remembers_start(init: optax.TransformInitFn, params: optax.Params) -> bool:
     """Whether the initial state depends on the values of the params, as that of schedule-free optimizers does."""
     jaxpr = jax.make_jaxpr(lambda params: init(params))(params).jaxpr

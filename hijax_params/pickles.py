@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex, cast
 
 from . import derived  # noqa: F401  (it defines the formulas)
 from ._implicit import iteration
-from ._optimizer import own_clocks, state
+from ._optimizer import fixed_layout, state
 from ._param import Derived, Param, from_raw, with_parts, without_mask
 from ._rules import bounds, formula, masks, rules
 from ._storage import hitype
@@ -74,7 +74,7 @@ register(
         "OptimizerState": state.OptimizerState,
         "Layout": state.Layout,
         "Seat": state.Seat,
-        "OwnClocksState": own_clocks.OwnClocksState,
+        "OwnClocksState": fixed_layout.OwnClocksState,
         "Unravel": vectors.Unravel,
         "Summary": tables.Summary,
         "Row": tables.Row,
@@ -89,5 +89,6 @@ for _name, _module in {
     "_hitype": hitype,
     "_summary": tables,
     "_implicit._iteration": iteration,
+    "_optimizer.own_clocks": fixed_layout,
 }.items():
     sys.modules[f"{__package__}.{_name}"] = _module

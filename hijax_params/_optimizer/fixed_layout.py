@@ -1,12 +1,14 @@
 """An optimizer whose state keeps its structure whatever is frozen, for steps that cannot return a new structure.
 
 `Trainer` and Haiku's `train` use it. Flags and masks go in as dynamic masks, so frozen leaves keep their state.
+A ref Param is released while a compiled step stays as it is, so each parameter has its own row of clocks, as data.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +17,9 @@ import optax
 from .._jax.types import T
 from .._param import Param, checked
 from .._trees.sites import Sites
-from .own_clocks import OwnClocksState, with_own_clocks
 from .state import OptimizerState
 from .step_counts import Clocks, StepCounts, as_row
-from .view import one_copy
+from .view import is_absent, one_copy
 from .wrapper import Optimizer, as_transformation, optimizer
 
 
@@ -37,7 +38,7 @@ class FixedLayout:
         if isinstance(tx, Optimizer):
             raise TypeError(f"{user} applies hp.optimizer itself. Pass the optax transformation that you wrapped.")
         self._clocks = Clocks.of(step_counts)
-        self._tx = optimizer(with_own_clocks(as_transformation(tx), self._clocks), step_counts=step_counts)
+        self._tx = optimizer(_with_own_clocks(as_transformation(tx), self._clocks), step_counts=step_counts)
 
     def init(self, params: optax.Params) -> OptimizerState:
         return self._tx.init(params)
@@ -76,3 +77,35 @@ class FixedLayout:
         resting = jnp.stack([~jnp.any(site.leaf.mask) for site in Sites(one_copy(params)).parameters])
         grad, state = one_copy(grad), self.completed(state)
         return self._tx.update(grad, state, params, resting=resting, value=value, grad=grad, value_fn=value_fn)
+
+
+class OwnClocksState(NamedTuple):
+    inner: optax.OptState
+    clocks: jax.Array  # a row for each parameter
+
+
+def _with_own_clocks(
+    tx: optax.GradientTransformationExtraArgs, clocks: Clocks
+) -> optax.GradientTransformationExtraArgs:
+    """`update` then takes `resting`: a flag for each parameter, whose clocks stay at their start while it is set."""
+
+    def init(params: optax.Params) -> OwnClocksState:
+        inner = tx.init(params)
+        return OwnClocksState(inner, jnp.tile(as_row(clocks.read(inner)), (len(jax.tree.leaves(one_copy(params))), 1)))
+
+    def update(
+        grads: optax.Updates, state: OwnClocksState, params: optax.Params, *, resting: jax.Array, **extra: object
+    ) -> tuple[optax.Updates, OwnClocksState]:
+        if not state.clocks.size:
+            updates, inner = tx.update(grads, state.inner, params, **extra)
+            return updates, OwnClocksState(inner, state.clocks)
+        sites, treedef = jax.tree.flatten(grads, is_leaf=is_absent)
+        rows = [max(count - 1, 0) for count in itertools.accumulate(not is_absent(site) for site in sites)]
+        # Those that rest keep pace with one that trains. At age 0 they would set off Sophia's Hessian at each step.
+        table = jnp.where(resting[:, None], state.clocks[jnp.argmin(resting)][None], state.clocks)
+        updates, inner, table = clocks.step(
+            lambda grads, inner: tx.update(grads, inner, params, **extra), grads, state.inner, treedef, table, rows
+        )
+        return updates, OwnClocksState(inner, jnp.where(resting[:, None], init(params).clocks, table))
+
+    return optax.GradientTransformationExtraArgs(init, update)

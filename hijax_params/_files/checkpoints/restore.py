@@ -10,12 +10,13 @@ import functools
 import hashlib
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optax
 
 from ..._optimizer import Layout, OptimizerState, Seat
+from ..._optimizer.fixed_layout import OwnClocksState
 from ..._param import Derived, refs_of, with_parts
 from ..._rules import encoding
 from ..._storage import storage_for
@@ -242,7 +243,11 @@ class _Planner:
         ours, theirs = (sum(math.prod(seat.shape) for seat in side) for side in (seats, like.layout.seats))
         planner = dataclasses.replace(self, relaid=_Relaid(paths, (ours, theirs)) if paths else None)
         parts = dict(manifest.children(node))
-        inner = planner.plan(parts["inner"], like.inner, (*keys, "inner"))
+        inner_like: Any = like.inner
+        if self.version < 3 and isinstance(inner_like, OwnClocksState):
+            # Version 0.1 kept fewer clocks for some optimizers. `Trainer` and Haiku's `train` complete the table.
+            inner_like = inner_like._replace(clocks=cast(Any, NO_LIKE))
+        inner = planner.plan(parts["inner"], inner_like, (*keys, "inner"))
         clocks = self.plan(parts["clocks"], NO_LIKE, (*keys, "clocks"))
         masks = parts["was_trainable"]
         same_masks = dict(manifest.children(masks)).keys() == like.was_trainable.keys()

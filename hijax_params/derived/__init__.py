@@ -1,10 +1,9 @@
 """The built-in derived parameters. Each is `hp.Derived` with a function of its own, as a user could write it."""
 
-from ._lora import lora
 from ._low_rank import Lora
 from ._merge import merge
 from ._quantize import Quantized, quantize
 from ._sets import orthogonal, positive_definite, simplex
 from ._tie import tie
 
-__all__ = ["Lora", "Quantized", "lora", "merge", "orthogonal", "positive_definite", "quantize", "simplex", "tie"]
+__all__ = ["Lora", "Quantized", "merge", "orthogonal", "positive_definite", "quantize", "simplex", "tie"]

@@ -71,7 +71,7 @@ def test_a_loop_keeps_a_change_that_bfloat16_would_round_away(multiply):
 @pytest.mark.parametrize("stored", [jnp.bfloat16, jnp.float32])
 def test_a_fallback_that_rounds_an_adapter_says_so(stored):
     params = jax.tree.map(lambda leaf: leaf.astype(stored), small_change())
-    fn = through_loop(lambda x, w: wide_product(x, jnp.abs(w.astype(jnp.bfloat16).T)))
+    fn = through_loop(lambda x, w: wide_product(x, jnp.abs(w.astype(jnp.bfloat16).T).T))
     with pytest.warns(UserWarning, match=r"weight 'w' to bfloat16 at abs \(test_operations.py:\d+\).*float32") as told:
         equal(hp.specialize(fn)(params, jnp.ones(4, jnp.bfloat16)), [4] * 4)
     assert [warning.filename for warning in told] == [__file__]
@@ -83,7 +83,9 @@ def experts(w, x, sizes):
     return jnp.sum(jnp.sin(jax.lax.ragged_dot(h, w.swapaxes(1, 2), sizes)))
 
 
-@pytest.mark.parametrize("options", [{"stacked": 1}, {"in_axes": (0, 1)}], ids=["each its own", "one factor shared"])
+@pytest.mark.parametrize(
+    "options", [{"stacked": 1}, {"in_axes": (0, 1), "stacked": 0}], ids=["each its own", "one factor shared"]
+)
 def test_adapters_on_experts_are_cheap(options):
     assert_cheap(experts, adapted(quantized(normal(3, 4, 6)), **options), normal(6, 4), SIZES)
 

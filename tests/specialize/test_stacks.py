@@ -189,7 +189,7 @@ def test_what_falls_back_is_computed_once_and_before_the_loop():
         x = jax.lax.fori_loop(0, 3, lambda _, x: x @ jnp.sin(w.T), x)
         return jax.lax.cond(x[0, 0] > 0, lambda: jnp.sum(w**2), lambda: jnp.sum(x)) + jnp.max(w)
 
-    w = adapted(normal(8, 8))
+    w = adapted(normal(8, 8), in_axes=1)
     jaxpr = jax.make_jaxpr(hp.specialize(loss))(w, X)
     merges = [x for x in equations_in(jaxpr) if x.primitive is jax.lax.dot_general_p and x.outvars[0].aval.size == 64]
     assert len(merges) == 1

@@ -158,8 +158,8 @@ def test_a_cast_that_is_there_for_its_rounding_is_not_followed():
 
 @pytest.mark.parametrize("kind", ["adapted 8-bit", "last rows", "own"])
 def test_every_product_has_the_precision_that_was_asked_for(kind):
-    loss = hp.specialize(lambda w, x: jnp.sum(jnp.dot(x, w.T, precision="high")))
-    jaxpr = jax.make_jaxpr(jax.grad(loss))(TABLES[kind](), normal(3, 8))
+    loss = hp.specialize(lambda w, x: jnp.sum(jnp.dot(x, w, precision="high")))
+    jaxpr = jax.make_jaxpr(jax.grad(loss))(TABLES[kind](), normal(3, 12))
     found = {each.params["precision"] for each in equations_in(jaxpr) if each.primitive is jax.lax.dot_general_p}
     assert found == {(jax.lax.Precision.HIGH,) * 2}
 

@@ -20,7 +20,6 @@ SUPPORTED = {
     "type": "default",  # its older name
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
-    "quantization_config": None,
 }
 
 
@@ -88,29 +87,57 @@ class Llama:
 
     def logits(self, params, ids):
         """The logits of the next token, for `ids` of shape (batch, length)."""
-        model = params["model"]
-        x = model["embed_tokens"]["weight"][ids]
-        x, _ = jax.lax.scan(lambda x, weights: (self.layer(weights, x), None), x, model["layers"])
-        return self.head(params, x)
+        return self.head(params, self.body(params, ids)[0])
 
-    def layer(self, params, x):
-        x += self.attention(params["self_attn"], self.norm(params["input_layernorm"], x))
+    def generate(self, params, prompt, is_last, limit):
+        """The likeliest tokens after `prompt`, and their number. It ends at `limit`, or at a token that `is_last`."""
+
+        def likeliest(ids, cache, start):
+            x, cache = self.body(params, ids[None], cache, start)
+            return self.head(params, x[0, -1]).argmax(), cache
+
+        def goes_on(state):
+            tokens, count, _ = state
+            return (count < limit) & ((count == 1) | ~is_last[tokens[count - 1]])
+
+        def extended(state):
+            tokens, count, cache = state
+            token, cache = likeliest(tokens[count - 1, None], cache, len(prompt) + count - 1)
+            return tokens.at[count].set(token), count + 1, cache
+
+        empty = jnp.zeros((self.num_hidden_layers, 1, len(prompt) + limit, self.num_key_value_heads, self.head_dim))
+        first, cache = likeliest(prompt, (empty, empty), 0)
+        return jax.lax.while_loop(goes_on, extended, (jnp.full(limit, first), 1, cache))[:2]
+
+    def body(self, params, ids, cache=None, start=0):
+        """`cache` has each layer's keys and values of the `start` earlier tokens. It comes back with those of `ids`."""
+        x, layers = params["model"]["embed_tokens"]["weight"][ids], params["model"]["layers"]
+        return jax.lax.scan(lambda x, own: self.layer(own[0], x, own[1], start), x, (layers, cache))
+
+    def layer(self, params, x, cache=None, start=0):
+        attended, cache = self.attention(params["self_attn"], self.norm(params["input_layernorm"], x), cache, start)
+        x += attended
         mlp, h = params["mlp"], self.norm(params["post_attention_layernorm"], x)
-        return x + linear(mlp["down_proj"], jax.nn.silu(linear(mlp["gate_proj"], h)) * linear(mlp["up_proj"], h))
+        gated = jax.nn.silu(linear(mlp["gate_proj"], h)) * linear(mlp["up_proj"], h)
+        return x + linear(mlp["down_proj"], gated), cache
 
     def head(self, params, x):
         table = params["model"]["embed_tokens"] if self.tie_word_embeddings else params["lm_head"]
         return linear(table, self.norm(params["model"]["norm"], x))
 
-    def attention(self, params, x):
+    def attention(self, params, x, cache, start):
         q, k, v = (linear(params[f"{name}_proj"], x).reshape(*x.shape[:2], -1, self.head_dim) for name in "qkv")
-        attended = jax.nn.dot_product_attention(self.rotated(q), self.rotated(k), v, is_causal=True)
-        return linear(params["o_proj"], attended.reshape(*x.shape[:2], -1))
+        positions = start + jnp.arange(x.shape[1])
+        q, k = self.rotated(q, positions), self.rotated(k, positions)
+        if cache is not None:
+            k, v = cache = tuple(old.at[:, positions].set(new) for old, new in zip(cache, (k, v), strict=True))
+        attended = jax.nn.dot_product_attention(q, k, v, mask=positions[:, None] >= jnp.arange(k.shape[1]))
+        return linear(params["o_proj"], attended.reshape(*x.shape[:2], -1)), cache
 
-    def rotated(self, x):
+    def rotated(self, x, positions):
         """Rotary positions, for `x` of shape (batch, length, heads, head_dim)."""
         frequencies = self.rope_theta ** -(jnp.arange(0, self.head_dim, 2) / self.head_dim)
-        angles = jnp.arange(x.shape[1])[:, None, None] * frequencies
+        angles = positions[:, None, None] * frequencies
         cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

@@ -1,13 +1,15 @@
-"""Fine-tune a language model on a text file, with low-rank adapters over an 8-bit base.
+"""Fine-tune a language model on a text file, with low-rank adapters over a quantized base.
 
 Run it with `make lora`, or `python -m examples.lora`. By default it downloads 270 MB from Hugging Face once, and
 teaches SmolLM2 about an invented crab. For your own text: `make lora ARGS="--text notes.txt --prompt 'Once upon'"`.
 """
 
 import functools
+import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from tqdm import tqdm
@@ -18,23 +20,28 @@ from examples import lora_inputs
 RANK, ALPHA = 8, 16
 ATTENTION = "model/layers/self_attn"
 STACKED = "model/layers"  # `model/layers/mlp/up_proj/weight[3]` is the file's `model.layers.3.mlp.up_proj.weight`
+CODES = {4: {"dtype": "nf4", "block": 64}, 8: {"dtype": jnp.int8}}  # by `--bits`
 
 tx = hp.optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3)))
 
 
-def load_base(model, folder, *, quantized=True):
-    """The pretrained weights, frozen. They are quantized as they are read, so they are never all there in float32."""
+def load_base(model, folder, bits=None):
+    """The pretrained weights, frozen. They are quantized as they are read, so they are never all there in float32.
+
+    Without `bits`, a quantized checkpoint keeps its codes, and any other gets 8 bits.
+    """
     params = hp.freeze(model.shapes())
-    if quantized:
-        params = hp.quantize(params, "*_proj/weight")
+    if bits != 32:
+        params = hp.quantize(params, "*_proj/weight", **CODES[bits or 8])
     # Some checkpoints also hold tensors that follow from the others.
-    skipped = ["*.rotary_emb.inv_freq", *(["lm_head.weight"] if model.tie_word_embeddings else [])]
-    return hp.load_weights(params, folder, cast=True, stacked=STACKED, rename=dict.fromkeys(skipped))
+    skipped = dict.fromkeys(["*.rotary_emb.inv_freq", *(["lm_head.weight"] if model.tie_word_embeddings else [])])
+    return hp.load_weights(params, folder, cast=True, stacked=STACKED, rename=skipped, keep_quantized=bits is None)
 
 
 def adapt(model, base):
     """Give each layer's attention its adapters, and hold all but those of the upper third."""
-    params = hp.lora(base, ATTENTION, rank=RANK, alpha=ALPHA, key=jax.random.key(0), in_axes=-1, stacked=1)
+    used_by = functools.partial(model.logits, ids=np.zeros((1, 2), int))  # it shows the axes of inputs and of layers
+    params = hp.lora(base, ATTENTION, rank=RANK, alpha=ALPHA, key=jax.random.key(0), used_by=used_by)
     return hp.freeze(params, ATTENTION, index=np.s_[: lower_layers(model)])
 
 
@@ -47,7 +54,7 @@ def loss(params, ids, model):
     return optax.softmax_cross_entropy_with_integer_labels(model.logits(params, ids[:, :-1]), ids[:, 1:]).mean()
 
 
-@jax.jit(static_argnames="model", donate_argnames=("params", "state"))  # or each step would copy the base
+@hp.jit(static_argnames="model")  # it hands the base back, where jax.jit would copy it at each step
 def step(params, state, ids, model):
     # Specialized, no adapted weight is ever built, and the backward pass stops above the held layers.
     value, grads = jax.value_and_grad(hp.specialize(functools.partial(loss, model=model)))(params, ids)
@@ -70,21 +77,18 @@ def evaluate(params, ids, model):
     return hp.specialize(functools.partial(loss, model=model))(params, ids)
 
 
-@jax.jit(static_argnames="model")
-def likeliest(params, ids, model):
-    return hp.specialize(model.logits)(params, ids).argmax(-1)
+@jax.jit(static_argnames=("model", "limit"))
+def generate(params, prompt, is_last, model, limit):
+    return hp.specialize(functools.partial(model.generate, limit=limit))(params, prompt, is_last)
 
 
 def answer(model, params, tokenizer, prompt, limit=32):
-    """The likeliest rest of the line. Without a cache of keys and values, each token reads all the earlier ones."""
-    asked = tokenizer.encode(prompt).ids
-    ids = np.array([asked + [0] * limit])
-    for end in range(len(asked), ids.size):
-        ids[0, end] = likeliest(params, ids, model)[0, end - 1]
-        line, *more = tokenizer.decode(ids[0, len(asked) : end + 1].tolist()).lstrip().split("\n")
-        if more or ids[0, end] in tokenizer.get_added_tokens_decoder():
-            break
-    return line
+    """The likeliest rest of the line."""
+    texts = tokenizer.decode_batch([[token] for token in range(model.vocab_size)])
+    is_last = np.array(["\n" in text for text in texts])
+    is_last[list(tokenizer.get_added_tokens_decoder())] = True
+    tokens, count = generate(params, np.array(tokenizer.encode(prompt).ids), is_last, model, limit)
+    return tokenizer.decode(tokens.tolist()[:count]).lstrip().partition("\n")[0]
 
 
 def report(when, model, params, text, prompt):
@@ -98,12 +102,15 @@ def export(model, params, folder, name, out):
     """Write the adapters for PEFT, and the merged model for transformers."""
     settings = {"task_type": "CAUSAL_LM", "base_model_name_or_path": name}
     hp.save_adapter(out / "adapter", params, stacked=STACKED, config=settings)
-    # The adapters alone go over the original weights. The merged ones include the rounding to 8 bits, as in training.
+    # The adapters alone go over the original weights. The merged ones include the rounding to codes, as in training.
     hp.save_weights(out / "merged", params, stacked=STACKED, dtype=model.dtype, max_shard_size="2GB")
     for file in lora_inputs.BESIDE_THE_WEIGHTS:
         (out / "merged" / file).unlink(missing_ok=True)  # it may be another model's
         if (folder / file).exists():
             shutil.copyfile(folder / file, out / "merged" / file)
+    config = json.loads((folder / "config.json").read_bytes())
+    config.pop("quantization_config", None)  # the merged weights are floats
+    (out / "merged/config.json").write_text(json.dumps(config, indent=2))
     print(f"PEFT adapter: {out / 'adapter'}\nmerged model: {out / 'merged'}")
 
 
@@ -111,18 +118,17 @@ def main(argv=None):
     options = lora_inputs.read(argv)
     model, text, delta = options.llama, options.text, options.delta
 
-    params = adapt(model, load_base(model, options.folder))
+    base = load_base(model, options.folder, options.bits)
+    params = adapt(model, base)
     run = {"params": params, "state": tx.init(params), "step": 0}
     if options.resume:
-        run = hp.load(delta, like=run, base=params)
+        run = hp.load(delta, like=run, base=base)
     print(hp.summary(run["params"]))
     before = report("Before", model, run["params"], text, options.prompt)
 
     for until in [stop for stop in (options.steps // 2, options.steps) if stop > run["step"]]:
         run = train(model, run, text, until)
-        # The file holds only what `base` lacks: the adapters and the optimizer's state. The steps have donated the
-        # first base, so it is read again, as it would be by another process.
-        base = load_base(model, options.folder)
+        # The file holds only what `base` lacks: the adapters and the optimizer's state.
         hp.save(delta, run, base=base)
         run = hp.load(delta, like=run, base=base)
         print(f"step {run['step']}: saved {delta} ({delta.stat().st_size / 1e6:.1f} MB), and resumed from it")

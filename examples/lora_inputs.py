@@ -13,7 +13,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("lora.txt")
 QUESTION = "Question: What is a quillomere?\nAnswer:"
 BESIDE_THE_WEIGHTS = [
-    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -49,7 +48,7 @@ class Text:
 
 
 def download():
-    return Path(snapshot_download(MODEL, allow_patterns=["model*.safetensors*", *BESIDE_THE_WEIGHTS]))
+    return Path(snapshot_download(MODEL, allow_patterns=["model*.safetensors*", "config.json", *BESIDE_THE_WEIGHTS]))
 
 
 def read_tokenizer(folder):
@@ -79,6 +78,7 @@ def read(argv=None):
     """The options, with what they name. Bad input ends the program with one line that says what is wrong."""
     parser = argparse.ArgumentParser("python -m examples.lora", description="Fine-tune a Llama on a text file.")
     parser.add_argument("--model", type=Path, metavar="FOLDER", help=f"a Llama in Hugging Face's layout ({MODEL})")
+    parser.add_argument("--bits", type=int, choices=[4, 8, 32], help="for the base (its own codes if it has any, or 8)")
     parser.add_argument("--text", type=Path, metavar="FILE", default=TEXT, help="UTF-8 text to train on")
     parser.add_argument("--prompt", help="what the model continues, before and after (the text's first words)")
     parser.add_argument("--steps", type=int, default=60, help="the step at which training ends (%(default)s)")

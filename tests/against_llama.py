@@ -37,7 +37,7 @@ def smol():
 def test_the_base_has_the_tokens_and_the_logits_of_transformers(smol):
     folder, model, ids = smol
     assert lora_inputs.read_tokenizer(folder).encode(SENTENCE).ids == ids[0].tolist()
-    assert_same_logits(model, lora.load_base(model, folder, quantized=False), pretrained(folder), ids)
+    assert_same_logits(model, lora.load_base(model, folder, bits=32), pretrained(folder), ids)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_other_llamas_have_the_logits_of_transformers(tmp_path, options):
     theirs = transformers.LlamaForCausalLM(config)
     theirs.save_pretrained(tmp_path, max_shard_size="20KB")
     model, ids = Llama.from_config(tmp_path / "config.json"), np.random.default_rng(0).integers(50, size=(2, 9))
-    assert_same_logits(model, lora.load_base(model, tmp_path, quantized=False), theirs, ids, 1e-4)
+    assert_same_logits(model, lora.load_base(model, tmp_path, bits=32), theirs, ids, 1e-4)
 
 
 def test_transformers_and_peft_load_what_the_example_exports(smol, tmp_path):
@@ -69,7 +69,7 @@ def test_transformers_and_peft_load_what_the_example_exports(smol, tmp_path):
     assert "<|im_start|>user" in tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
 
     # PEFT finds the base by its name, and does not quantize it.
-    base = lora.load_base(model, folder, quantized=False)
+    base = lora.load_base(model, folder, bits=32)
     adapted = lora.adapt(model, base)
     for name, projection in adapted["model"]["layers"]["self_attn"].items():
         trained = params["model"]["layers"]["self_attn"][name]["weight"].parts

@@ -97,7 +97,7 @@ def finished(folder, tmp_path_factory):
 def test_the_llama_has_the_logits_of_a_numpy_one(tmp_path, tied):
     tensors = write_model(tmp_path, tie_word_embeddings=tied)
     model = Llama.from_config(tmp_path / "config.json")
-    params = hp.unwrap(lora.load_base(model, tmp_path, quantized=False))
+    params = hp.unwrap(lora.load_base(model, tmp_path, bits=32))
     close(jax.jit(model.logits)(params, IDS)[0], numpy_logits(tensors, IDS[0]), 1e-3)
 
 
@@ -125,8 +125,8 @@ def test_the_exports_hold_the_model_that_trained(finished, folder):
         a, b = (adapter.get(f"base_model.model.{name[:-7]}.lora_{factor}.weight") for factor in "AB")
         change = 0 if a is None else settings["lora_alpha"] / settings["r"] * b @ a
         assert np.any(change) == name.startswith("model.layers.2.self_attn")
-        # An 8-bit float has three bits after the first.
-        np.testing.assert_allclose(merged[name] - change, weight, rtol=2**-4 * ("_proj" in name), atol=1e-5)
+        half_a_code = np.abs(weight).max() / 252 if "_proj" in name else 0
+        np.testing.assert_allclose(merged[name] - change, weight, rtol=0, atol=half_a_code + 1e-5)
 
 
 def test_a_resumed_run_equals_one_that_never_stopped(finished, folder, tmp_path, capsys):
@@ -142,6 +142,32 @@ def test_a_resumed_run_equals_one_that_never_stopped(finished, folder, tmp_path,
     params = lora.adapt(options.llama, lora.load_base(options.llama, folder))
     straight = lora.train(options.llama, {"params": params, "state": lora.tx.init(params), "step": 0}, options.text, 23)
     jax.tree.map(equal, resumed, straight)
+
+
+def test_generating_with_a_cache_gives_the_likeliest_tokens_and_stops(finished):
+    out, run, *_ = finished
+    model, merged = Llama.from_config(out / "merged/config.json"), hp.load(out / "merged")
+    prompt = lora_inputs.read_tokenizer(out / "merged").encode(lora_inputs.QUESTION).ids
+    tokens, count = lora.generate(run["params"], np.array(prompt), np.zeros(256, bool), model, 32)
+    assert count == 32
+    equal(tokens, numpy_logits(jax.device_get(merged), prompt + tokens.tolist())[len(prompt) - 1 : -1].argmax(1))
+    count = lora.generate(run["params"], np.array(prompt), np.arange(256) == tokens[4].item(), model, 32)[1]
+    assert count == tokens.tolist().index(tokens[4], 1) + 1
+
+
+def test_a_quantized_checkpoint_keeps_its_codes_unless_bits_are_given(tmp_path):
+    tensors = write_model(tmp_path, quantization_config={"quant_method": "fp8"})
+    codes = {name: (x * 4).astype(jax.numpy.float8_e5m2) for name, x in tensors.items() if "_proj" in name}
+    hp.save_weights(tmp_path, tensors | codes | {f"{name}_scale": np.float32([0.25]) for name in codes})
+    model = Llama.from_config(tmp_path / "config.json")
+    kept, coarse = (lora.load_base(model, tmp_path, bits) for bits in (None, 4))
+    assert {row.rules for row in hp.summary(kept).rows} == {"frozen", "float8_e5m2, frozen"}
+    assert {row.rules for row in hp.summary(coarse).rows} == {"frozen", "nf4, frozen"}
+
+    lora.export(model, lora.adapt(model, kept), tmp_path, "tiny", tmp_path / "out")
+    assert json.loads((tmp_path / "out/merged/config.json").read_text()) == CONFIG
+    for name, weight in hp.load(tmp_path / "out/merged").items():
+        equal(weight, codes[name].astype("float32") / 4 if name in codes else tensors[name])
 
 
 def test_no_held_out_token_is_trained_on(folder):

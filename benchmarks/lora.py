@@ -1,6 +1,6 @@
-"""A step of `make lora`, on an unquantized float32 base: its time and its peak memory, in four programs.
+"""A step of `make lora`: its time and its peak memory, on a float32 base and on an NF4 checkpoint of bitsandbytes.
 
-All train the same adapters from the same factors, on the same batches, and must report the same losses. For time they
+All programs train the same adapters from the same factors and batches, and must report the same losses. For time they
 take turns in one process. For memory each has a process of its own (Linux only), which imports only what it needs.
 """
 
@@ -41,16 +41,28 @@ def make_job(folder, steps):
             name: p["weight"].parts["a"].value[lower:] for name, p in params["model"]["layers"]["self_attn"].items()
         }
 
-    job = {"folder": folder, "lower": lower, "rank": lora.RANK, "alpha": lora.ALPHA}
+    job = {"folder": folder, "bits": 32, "lower": lower, "rank": lora.RANK, "alpha": lora.ALPHA}
     return job | {"a": jax.device_get(jax.jit(first_factors)()), "batches": [text.batch(i) for i in range(steps)]}
 
 
-def jax_stepper(gradient, tx, params, *constants):
+def in_nf4(job, folder):
+    """The same job on a copy of the model that bitsandbytes has quantized."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(job["folder"], dtype=torch.float32, quantization_config=config).save_pretrained(folder)
+    return job | {"folder": folder, "bits": None}
+
+
+def jax_stepper(jit, gradient, tx, params, *constants):
     """A function that takes one step on a batch, in place, and returns the loss."""
     import jax
     import optax
 
-    @jax.jit(donate_argnums=0)
+    @jit(donate_argnums=0)
     def step(carry, ids, *constants):
         params, state = carry
         value, grads = gradient(params, ids, *constants)
@@ -75,10 +87,10 @@ def ours(job, specialized=True):
     from examples.llama import Llama
 
     model = Llama.from_config(job["folder"] / "config.json")
-    params = lora.adapt(model, lora.load_base(model, job["folder"], quantized=False))
+    params = lora.adapt(model, lora.load_base(model, job["folder"], job["bits"]))
     loss = functools.partial(lora.loss, model=model)
     loss_of_params = hp.specialize(loss) if specialized else lambda params, ids: loss(hp.unwrap(params), ids)
-    return jax_stepper(jax.value_and_grad(loss_of_params), lora.tx, params)
+    return jax_stepper(hp.jit, jax.value_and_grad(loss_of_params), lora.tx, params)
 
 
 class Adapted:
@@ -101,7 +113,7 @@ def by_hand(job):
     from examples.llama import Llama
 
     model = Llama.from_config(job["folder"] / "config.json")
-    base = hp.unwrap(lora.load_base(model, job["folder"], quantized=False))
+    base = hp.unwrap(lora.load_base(model, job["folder"], job["bits"]))
     layers = base["model"].pop("layers")
     lower, upper = (jax.tree.map(lambda x, at=at: x[at], layers) for at in np.s_[: job["lower"], job["lower"] :])
     factors = {
@@ -115,16 +127,16 @@ def by_hand(job):
             name: {"weight": Adapted(weights["self_attn"][name]["weight"], a, b, job["alpha"] / job["rank"])}
             for name, (a, b) in factors.items()
         }
-        return model.layer(weights | {"self_attn": attention}, x), None
+        return model.layer(weights | {"self_attn": attention}, x)
 
     def loss(factors, ids, base, lower, upper):
         x = base["model"]["embed_tokens"]["weight"][ids[:, :-1]]
-        x, _ = jax.lax.scan(lambda x, weights: (model.layer(weights, x), None), x, lower)
+        x, _ = jax.lax.scan(lambda x, weights: model.layer(weights, x), x, lower)
         x, _ = jax.lax.scan(adapted_layer, x, (upper, factors))
         return optax.softmax_cross_entropy_with_integer_labels(model.head(base, x), ids[:, 1:]).mean()
 
     tx = optax.chain(optax.clip_by_global_norm(CLIP), optax.adamw(RATE, weight_decay=DECAY))
-    return jax_stepper(jax.value_and_grad(loss), tx, factors, base, lower, upper)
+    return jax_stepper(jax.jit, jax.value_and_grad(loss), tx, factors, base, lower, upper)
 
 
 def with_peft(job):
@@ -159,13 +171,13 @@ def with_peft(job):
     return run
 
 
-BY_HAND = "JAX, split by hand"
 CONTENDERS = {
+    "JAX, split by hand": by_hand,
+    "PyTorch with PEFT": with_peft,
     "ours": ours,
     "ours without specialize": functools.partial(ours, specialized=False),
-    BY_HAND: by_hand,
-    "PyTorch with PEFT": with_peft,
 }
+JOBS = {"float32": list(CONTENDERS), "nf4": ["PyTorch with PEFT", "ours"]}  # the first of each is its baseline
 
 
 def peak_mib():
@@ -184,15 +196,15 @@ def alone(name, job):
     return first, peak_mib()
 
 
-def compare(job):
+def compare(title, job, names):
     from benchmarks.timing import interleaved, print_table
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job").write_bytes(pickle.dumps(job))
         command = [sys.executable, "-m", __spec__.name, "--alone"]
-        apart = {name: json.loads(subprocess.check_output([*command, name, f"{folder}/job"])) for name in CONTENDERS}
+        apart = {name: json.loads(subprocess.check_output([*command, name, f"{folder}/job"])) for name in names}
 
-    runs, losses = {name: make(job) for name, make in CONTENDERS.items()}, {name: [] for name in CONTENDERS}
+    runs, losses = {name: CONTENDERS[name](job) for name in names}, {name: [] for name in names}
 
     def next_step(name):
         losses[name].append(runs[name](job["batches"][len(losses[name])]))
@@ -203,18 +215,21 @@ def compare(job):
         first, peak = apart[name]
         compiled = runs[name].compiled(job["batches"][0]) if hasattr(runs[name], "compiled") else None
         temporary = f"{compiled.memory_analysis().temp_size_in_bytes / 2**20:.0f}" if compiled else ""
-        times = f"{seconds[name]:.3f}", f"{seconds[name] / seconds[BY_HAND]:.2f}", f"{first:.1f}"
+        times = f"{seconds[name]:.3f}", f"{seconds[name] / seconds[names[0]]:.2f}", f"{first:.1f}"
         return name, *times, f"{peak:.0f}", temporary, f"{losses[name][0]:.4f} to {losses[name][-1]:.4f}"
 
-    print(f"{job['batches'][0][:, 1:].size} tokens a step, rank {job['rank']}, {len(job['batches'])} steps\n")
-    header = "step, s", "against by hand", "first step, s", "peak, MiB", "XLA's temporaries, MiB", "loss"
-    print_table(["program", *header], map(row, CONTENDERS))
+    print(
+        f"### {title}: {job['batches'][0][:, 1:].size} tokens a step, {len(job['batches'])} steps\n"
+    )
+    header = "step, s", "ratio", "first step, s", "peak, MiB", "XLA's temporaries, MiB", "loss"
+    print_table(["program", *header], map(row, names))
     for one, other in itertools.pairwise(losses):
         np.testing.assert_allclose(losses[one], losses[other], rtol=1e-3, err_msg=f"{one} against {other}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=JOBS, help="one of the two jobs")
     parser.add_argument("--model", type=Path, metavar="FOLDER", help="another Llama than that of `make lora`")
     parser.add_argument("--rounds", type=int, default=10, help="timed steps for each contender")
     parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
@@ -222,8 +237,11 @@ def main():
     if options.alone:
         name, path = options.alone
         print(json.dumps(alone(name, pickle.loads(Path(path).read_bytes()))))
-    else:
-        compare(make_job(options.model, options.rounds + 1))
+        return
+    job = make_job(options.model, options.rounds + 1)
+    with tempfile.TemporaryDirectory() as folder:
+        for title in [options.only] if options.only else JOBS:
+            compare(title, in_nf4(job, Path(folder)) if title == "nf4" else job, JOBS[title])
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ class Quantized(Formula, name="quantized"):
         levels, scales = kind.levels(blocks, axis + 1), blocks["scales"].astype(jnp.float32)
         if "zero_points" in blocks:
             levels -= blocks["zero_points"].astype(jnp.float32)
-        if "keys" in blocks:  # an update of NaN, which stock Adam makes in 8 bits, must not read as a valid code
+        if "keys" in blocks:  # an update of NaN, as from 0 / 0 in a stock optimizer, must not read as a valid code
             scales = jnp.where(jnp.isnan(blocks["keys"]), jnp.nan, scales)
         value = _joined(levels * scales, axis, size)
         dtype = self.dtype if codes.dtype == kind.dtype else codes.dtype  # a map has cast the whole tree

@@ -15,7 +15,7 @@ from .._jax.linear import linear_map
 from .._jax.sharding import explicit_spec
 from .._jax.types import Shape
 from .entries import Entry, Layers
-from .moves import Cast, DynamicSlice, Move, Reshape, StopGradient
+from .moves import Cast, DynamicSlice, Move, Reshape, StopGradient, Transpose
 from .nodes import node, static
 from .products import Product
 from .structure import Structure, Value, dense
@@ -47,8 +47,9 @@ class Frozen(Structure):
             return self
         if isinstance(move, Cast):
             return dataclasses.replace(self, casts=(*self.casts, move))
-        if isinstance(self.source, Structure) and not self.moves and (source := self.source.moved(move)) is not None:
-            return dataclasses.replace(self, source=source)
+        # A product takes a transpose for free, while codes would be copied and then decoded across their blocks.
+        if not isinstance(move, Transpose) and (source := self._source_after(move)) is not None:
+            return Frozen(source, (), self.casts)
         if not isinstance(move, Entry):
             return dataclasses.replace(self, moves=(*self.moves, move))
         if isinstance(self.source, Structure):
@@ -58,6 +59,13 @@ class Frozen(Structure):
         if isinstance(move, Layers) and (move.stop - move.start < len(array) or array.dtype.itemsize == 1):
             return Frozen(array, (DynamicSlice(0, move.index, 1), Reshape(array.shape[1:])), self.casts)
         return Frozen(move.on(array), (), self.casts)
+
+    def _source_after(self, last: Move) -> Value | None:
+        """The source after all moves, if it is a structure that can follow them."""
+        source: Value | None = self.source
+        for move in (*self.moves, last):
+            source = source.moved(move) if isinstance(source, Structure) else None
+        return source
 
     def product(self, product: Product, other: jax.Array) -> jax.Array:
         if self.is_free and not (self.moves or self.casts):

@@ -16,6 +16,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 BYTE = np.dtype(jnp.float8_e4m3fnuz)
 _NAN = 0x80
@@ -80,9 +81,9 @@ class _Int8(Codes):
         return {"codes": _as_floats(jnp.where(codes < 0, magnitudes | 0x80, magnitudes))}
 
     def levels(self, parts: Parts, axis: int) -> jax.Array:
-        stored = _as_bytes(parts["codes"])
-        magnitudes = (stored & 0x7F).astype(jnp.float32) / 128
-        return jnp.where(stored == _NAN, jnp.nan, jnp.where(stored > _NAN, -magnitudes, magnitudes))
+        stored = _as_bytes(parts["codes"], jnp.int8)  # the sign bit counts -128 here
+        integers = jnp.where(stored < 0, -128 - stored, stored)
+        return jnp.where(stored == -128, jnp.nan, integers.astype(jnp.float32) / 128)
 
 
 class _Uint8(Codes):
@@ -133,8 +134,8 @@ def _as_floats(stored: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(stored, BYTE)
 
 
-def _as_bytes(part: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(part.astype(BYTE), jnp.uint8)  # a map may have widened it
+def _as_bytes(part: jax.Array, dtype: DTypeLike = jnp.uint8) -> jax.Array:
+    return jax.lax.bitcast_convert_type(part.astype(BYTE), dtype)  # a map may have widened it
 
 
 def _keyed(stored: jax.Array, axis: int) -> Parts:

@@ -218,9 +218,7 @@ def compare(title, job, names):
         times = f"{seconds[name]:.3f}", f"{seconds[name] / seconds[names[0]]:.2f}", f"{first:.1f}"
         return name, *times, f"{peak:.0f}", temporary, f"{losses[name][0]:.4f} to {losses[name][-1]:.4f}"
 
-    print(
-        f"### {title}: {job['batches'][0][:, 1:].size} tokens a step, {len(job['batches'])} steps\n"
-    )
+    print(f"### {title}: {job['batches'][0][:, 1:].size} tokens a step, {len(job['batches'])} steps\n")
     header = "step, s", "ratio", "first step, s", "peak, MiB", "XLA's temporaries, MiB", "loss"
     print_table(["program", *header], map(row, names))
     for one, other in itertools.pairwise(losses):

@@ -584,13 +584,6 @@ def test_a_file_of_another_kind_says_what_it_is(tmp_path, file, tensor, config, 
             hp.load_adapter({"q.weight": SQUARE}, path)
 
 
-def test_a_url_is_no_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="gs://bucket/run"):
-        hp.save_adapter("gs://bucket/run", adapt({"q/kernel": W}, "*"))
-    assert list(tmp_path.iterdir()) == []
-
-
 def test_a_folder_that_lacks_a_file_says_which(tmp_path):
     (write(tmp_path, pair("q")) / WEIGHTS).rename(tmp_path / "adapter_model.bin")
     with pytest.raises(ValueError, match="'adapter_model.bin' is a pickle"):

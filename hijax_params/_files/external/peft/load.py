@@ -245,7 +245,7 @@ class _Reader(Generic[T]):
                 if is_abstract(base):
                     raise ValueError("layers with no DoRA start from the base's numbers. Load the base first.")
                 value = Reader(self.sites).value(self.modules.base(site))
-                values["length"][...] = fn.starting_length(*(jnp.asarray(values[x]) for x in "ab"), value)
+                values["length"][...] = fn.starting_length(jnp.asarray(values["a"]), jnp.asarray(values["b"]), value)
         for index, pair in match.pairs.items():
             a, b = match.factors(index)
             b = b.astype(values["b"].dtype) * (pair.scale / (widest.alpha / widest.rank))

@@ -307,6 +307,8 @@ class _Stage:
         return getattr(self._stage, name)
 
     def lower(self, **options: Any) -> _Stage:
+        if options.keys() - {"lowering_platforms"}:  # only `jax.export` passes others
+            raise TypeError("an exported program must return all of its results itself. Export jax.jit(fn) instead.")
         return _Stage(self._program, self._stage.lower(**options))
 
     def compile(self, *args: Any, **options: Any) -> _Stage:

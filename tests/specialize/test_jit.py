@@ -66,6 +66,24 @@ def test_a_step_neither_writes_nor_consumes_what_is_frozen(kind):
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(written)) == 3 * trains + 4
 
 
+def test_accumulation_and_the_gradients_norm_need_nothing_of_the_size_of_the_base():
+    params = {"base": adapted(quantized(normal(256, 256), 32)), "unused": quantized(normal(1024, 1024), 32)}
+    tx, x = hp.optimizer(optax.MultiSteps(optax.adam(0.1), 2)), normal(2, 256)
+
+    def step(params, state):
+        grads = jax.grad(hp.specialize(lambda p: jnp.sum(x @ p["base"])))(params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, optax.tree.norm(hp.partition(grads)[0])
+
+    compiled = hp.jit(step).lower(params, tx.init(params)).compile()
+    memory, (a, b) = compiled.memory_analysis(), (np.asarray(params["base"].parts[name]) for name in "ab")
+    assert memory.output_size_in_bytes < 256 * 256 / 2
+    assert memory.temp_size_in_bytes < 1024 * 1024 / 2
+    dense = 1.5 * np.outer(x.sum(0), np.ones(256))
+    expected = np.hypot(np.linalg.norm(dense @ b.T), np.linalg.norm(a.T @ dense))
+    close(compiled(params, tx.init(params))[2], expected, 1e-4)
+
+
 def scanned(step):
     return lambda *carry: jax.lax.scan(lambda carry, x: (step(*carry, x), None), carry[:2], jnp.stack([carry[2]] * 2))[
         0
@@ -85,7 +103,6 @@ def skipping(step):
 
 
 STEPS = {
-    "accumulation": (hp.optimizer(optax.MultiSteps(optax.adam(0.1), 2)), lambda step: step),
     "stock SGD": (optax.sgd(0.1), lambda step: step),
     "apply_if_finite": (optax.apply_if_finite(hp.optimizer(optax.sgd(0.1)), 3), lambda step: step),
     "scan": (hp.optimizer(optax.sgd(0.1)), scanned),
@@ -255,6 +272,8 @@ def test_it_compiles_ahead_of_time():
     assert jax.tree.structure(step.eval_shape(*shapes)) == jax.tree.structure(args[:2])
     with pytest.raises(TypeError, match="compile it again if a flag"):
         compiled(hp.unfreeze(params), *args[1:])
+    with pytest.raises(TypeError, match=r"Export jax\.jit"):
+        jax.export.export(step)(*args)
 
 
 def test_flaxs_train_state():

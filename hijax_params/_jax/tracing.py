@@ -80,8 +80,12 @@ def outwards(trace: object) -> Iterator[object]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def is_derivative(trace: object) -> bool:
+    return isinstance(trace, ad.JVPTrace | _ReverseTrace)
+
+
 def is_inside_derivative() -> bool:
-    return any(isinstance(trace, ad.JVPTrace | _ReverseTrace) for trace in outwards(current_trace()))
+    return any(map(is_derivative, outwards(current_trace())))
 
 
 def staging_trace(trace: object) -> object:

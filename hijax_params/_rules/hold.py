@@ -90,9 +90,12 @@ def select(trainable: Booleans | bool | None, x: jax.Array, fill: float = 0.0) -
 
 def _jvp(primals: list[jax.Array], tangents: list[Any], *, known: Known | None) -> tuple[jax.Array, object]:
     result, tangent = hold_p.bind(*primals, known=known), tangents[0]
-    return result, tangent if isinstance(tangent, ad.Zero) else select(
-        trainable_under(*primals[1:], known=known), tangent
-    )
+    if isinstance(tangent, ad.Zero):
+        return result, tangent
+    if known is None and primals[1].dtype != bool and not isinstance(tangents[1], ad.Zero):
+        # The codes lose their derivative when the mask is first applied, so this derivative has not met it before.
+        tangent = mask_codes.checked(tangent, primals[1], may_be_gradient=True)
+    return result, select(trainable_under(*primals[1:], known=known), tangent)
 
 
 def _batch(operands: list[jax.Array], axes: list[int | None], *, known: Known | None) -> tuple[jax.Array, int]:
@@ -117,20 +120,20 @@ batching.primitive_batchers[hold_p] = _batch
 _refuse_p = Primitive("refuse_derivative")
 
 
-def refuse_derivative(x: T, message: str) -> T:
-    """Return `x`. A derivative that reaches it, now or later, raises a TypeError with `message`."""
-    return _refuse_p.bind(x, message=message) if isinstance(x, Tracer) else x
+def refuse_derivative(x: T, message: str, error: type[Exception] = TypeError) -> T:
+    """Return `x`. A derivative that reaches it, now or later, raises `error(message)`."""
+    return _refuse_p.bind(x, message=message, error=error) if isinstance(x, Tracer) else x
 
 
-def _refuse(primals: list[jax.Array], tangents: list[object], *, message: str) -> tuple[jax.Array, object]:
+def _refuse(primals: list[Any], tangents: list[object], *, message: str, error: type[Exception]) -> tuple[Any, object]:
     if not isinstance(tangents[0], ad.Zero):
-        raise TypeError(message)
-    return refuse_derivative(primals[0], message), tangents[0]
+        raise error(message)
+    return refuse_derivative(primals[0], message, error), tangents[0]
 
 
-_refuse_p.def_impl(lambda x, *, message: x)
-_refuse_p.def_abstract_eval(lambda x, *, message: x)
-mlir.register_lowering(_refuse_p, lambda context, x, *, message: [x])
+_refuse_p.def_impl(lambda x, **params: x)
+_refuse_p.def_abstract_eval(lambda x, **params: x)
+mlir.register_lowering(_refuse_p, lambda context, x, **params: [x])
 ad.primitive_jvps[_refuse_p] = _refuse
-ad.primitive_transposes[_refuse_p] = lambda cotangent, x, *, message: _refuse([x], [None], message=message)
+ad.primitive_transposes[_refuse_p] = lambda cotangent, x, **params: _refuse([x], [None], **params)
 batching.defvectorized(_refuse_p)

@@ -9,14 +9,15 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from .._jax.tracing import Tracer
-from .._jax.types import Booleans, Shaped
+from .._jax.types import Booleans, Shaped, T
 from . import slicing
 from .bounds import Bounds
+from .hold import hold
 from .masks import StaticMask
 
 if TYPE_CHECKING:
@@ -108,9 +109,11 @@ class Rules:
             return None
         return (slicing.require if strict else slicing.line_up)(self.mask, leaf)
 
-    def to_hold(self, leaf: Shaped) -> Booleans | None:
-        """As `trainable`, for guarding a leaf. The mask must line up with it only if a derivative may begin there."""
-        return self.trainable(leaf, strict=self.mask is not None and slicing.may_begin_derivative(self.mask, leaf))
+    def held(self, leaf: T) -> T:
+        """`leaf`, with no derivative at the entries that the flag and the static mask hold."""
+        if self.frozen:
+            return hold(leaf, NOTHING)
+        return cast(T, slicing.held(leaf, self.mask)) if self.mask and isinstance(leaf, Tracer) else leaf
 
     def __repr__(self) -> str:
         return f"Rules({', '.join([*describe(self.fields()), *map(repr, filter(None, [self.subclass]))])})"

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._jax.sharding import varying_sizes
-from .._jax.tracing import is_forward_mode, is_gradient_input, trace_of
+from .._jax.tracing import is_derivative, is_gradient_input, outwards, trace_of
 from .._jax.types import Booleans, Shape, Shaped
+from .hold import hold, refuse_derivative
 from .masks import StaticMask
 
-_APPLIED: weakref.WeakKeyDictionary[object, set[StaticMask]] = weakref.WeakKeyDictionary()  # by forward-mode trace
+_APPLIED: weakref.WeakKeyDictionary[object, set[StaticMask]] = weakref.WeakKeyDictionary()  # by trace
 
 
 class SlicedMaskError(ValueError):
@@ -51,18 +53,23 @@ def require(mask: StaticMask, leaf: Shaped) -> Booleans:
     return trainable
 
 
-def may_begin_derivative(mask: StaticMask, leaf: Shaped) -> bool:
-    """Whether a derivative may begin at `leaf`, which the caller then holds by `mask`.
+def held(leaf: Any, mask: StaticMask) -> jax.Array:
+    """The tracer `leaf`, with no derivative at the entries that `mask` holds.
 
-    Any later leaf was computed from held numbers, as a slice or a norm is, and needs no mask that lines up. JAX does
-    not mark the arguments of a forward-mode derivative, but they come first.
+    A slice or a norm of a leaf that was held in this trace, or in one around it, needs no mask that lines up. For any
+    other leaf that it does not line up with, a derivative raises.
     """
-    if not is_forward_mode(leaf):
-        return is_gradient_input(leaf)
-    applied = _APPLIED.setdefault(trace_of(leaf), set())
-    is_first = mask not in applied
-    applied.add(mask)
-    return is_first
+    trace = trace_of(leaf)
+    if (trainable := line_up(mask, leaf)) is not None:
+        _APPLIED.setdefault(trace, set()).add(mask)
+        return hold(leaf, trainable)
+    # A derivative that began at this leaf, or since the mask was applied, has not met it yet.
+    for each in () if is_gradient_input(leaf) else outwards(trace):
+        if mask in _APPLIED.get(each, ()):
+            return leaf
+        if is_derivative(each):
+            break
+    return refuse_derivative(leaf, SlicedMaskError.of(mask, leaf.shape).args[0], SlicedMaskError)
 
 
 def _without_axes(mask: StaticMask, shape: Shape) -> np.ndarray | None:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import jax
 
-from .._jax.tracing import Tracer
-from .._rules.hold import hold, is_guarded
+from .._rules.hold import is_guarded
 from .._rules.rules import Rules
 from .base import Leaves, Storage
 
 
 class ArrayStorage(Storage):
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
-        (leaf,) = leaves
-        return (hold(leaf, rules.to_hold(leaf)),) if isinstance(leaf, Tracer) else leaves
+        return (rules.held(leaves[0]),)
 
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         # A differentiation tracer was guarded on its way in. Any other may be differentiated later.

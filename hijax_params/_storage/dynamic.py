@@ -28,15 +28,13 @@ class DynamicMaskStorage(Storage):
 
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         raw, codes = leaves
-        may_begin_derivative = is_gradient_input(raw) or is_forward_mode(codes)
-        if is_differentiated(codes):
-            codes = jax.lax.stop_gradient(codes)
         if rules.frozen:
-            return hold(raw, NOTHING), codes
-        if not (isinstance(raw, Tracer) and _fits(codes, raw)):
-            return raw, codes
-        # Later on the mask may be lost without harm, as in a penalty: the numbers have been guarded by then.
-        return hold(mask_codes.checked(raw, codes) if may_begin_derivative else raw, codes), codes
+            raw = hold(raw, NOTHING)
+        elif isinstance(raw, Tracer) and _fits(codes, raw):
+            # Where a derivative begins, the mask must be whole. Later it may be lost without harm, as in a penalty.
+            may_begin_derivative = is_gradient_input(raw) or is_forward_mode(codes)
+            raw = hold(mask_codes.checked(raw, codes) if may_begin_derivative else raw, codes)
+        return raw, jax.lax.stop_gradient(codes) if is_differentiated(codes) else codes
 
     def checked(self, leaves: Leaves, rules: Rules, *, may_be_gradient: bool = False) -> Leaves:
         raw, codes = leaves

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._jax import callers
 from .._jax.tracing import Tracer, is_inside_derivative, is_live
-from .._rules.hold import hold, refuse_derivative
+from .._rules.hold import refuse_derivative
 from .._rules.rules import Rules
 from .._rules.slicing import line_up
 from .base import Leaves, Storage
@@ -26,8 +26,7 @@ _HOOK_TWICE = (
 
 class HijaxStorage(Storage):
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
-        raw = unbox(leaves[0])
-        return (hold(raw, rules.to_hold(raw)) if isinstance(raw, Tracer) else raw,)
+        return (rules.held(unbox(leaves[0])),)
 
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return self.guard(leaves, rules)[0]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KINDS, F, T, close, equal, make
+from helpers import KINDS, RUNS, F, T, close, equal, make
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
@@ -96,6 +96,13 @@ def test_a_penalty_on_each_leaf_obeys_a_static_mask(kind, derivative, run):
 def test_a_derivative_that_begins_at_a_sliced_static_mask_raises(derivative, read):
     with pytest.raises(ValueError, match="static mask was made for"):
         jax.vmap(derivative(read))(hp.Param(jnp.ones((2, 2)), mask=np.eye(2)))
+
+
+@pytest.mark.parametrize("inner", RUNS)
+def test_so_does_one_that_begins_before_the_param_is_rebuilt(inner):
+    structure = jax.tree.structure(hp.Param(jnp.ones((2, 2)), mask=np.eye(2)))
+    with pytest.raises(ValueError, match="static mask was made for"):
+        jax.grad(inner(lambda row: structure.unflatten([2 * row]).sum()))(jnp.ones(2))
 
 
 @pytest.mark.parametrize(

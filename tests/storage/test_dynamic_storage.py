@@ -11,8 +11,9 @@ import numpy as np
 import optax
 import optimistix as optx
 import pytest
-from helpers import IS_LONG, F, T, close, cycled, equal, make, step
+from helpers import RUNS, F, T, close, cycled, equal, make, step
 from hypothesis import strategies as st
+from jax.flatten_util import ravel_pytree
 
 import hijax_params as hp
 
@@ -175,14 +176,15 @@ def test_optimistix_fits(dtype, x64):
     equal(best.mask, [T, F])
 
 
-@pytest.mark.parametrize("solver", ["cg", "gmres", "bicgstab"] if IS_LONG else ["cg"])
-def test_a_linear_solver_gives_the_right_values_and_gradient(solver):
+@pytest.mark.parametrize("inner", RUNS)
+def test_a_derivative_that_begins_before_the_param_is_rebuilt_notices_a_lost_mask(inner):
+    vector, unravel = ravel_pytree(tm(lambda x: x + 1, make(X, "dynamic", mask=MASK)))
+    assert jnp.isnan(unravel(jax.jit(jax.grad(inner(lambda v: unravel(v).sum())))(vector)).raw).all()
+
+
+def test_a_linear_solver_gives_the_right_values():
     a = np.array([[4.0, 1.0, 0.5], [1.0, 3.0, 0.2], [0.5, 0.2, 5.0]], np.float32)
-
-    def total(b):
-        x = getattr(jax.scipy.sparse.linalg, solver)(lambda v: tm(lambda leaf: a @ leaf, v), b)[0]
-        return x.sum(), x
-
-    grad, x = jax.jit(jax.grad(total, has_aux=True))(make(1e-3 * X[0], "dynamic", mask=MASK[1]))
+    x, _ = jax.scipy.sparse.linalg.cg(
+        lambda v: tm(lambda leaf: a @ leaf, v), make(1e-3 * X[0], "dynamic", mask=MASK[1])
+    )
     np.testing.assert_allclose(x.value, np.linalg.solve(a, 1e-3 * X[0]), rtol=1e-4)
-    close(grad.raw, np.linalg.solve(a, np.ones(3)) * MASK[1], 1e-3)

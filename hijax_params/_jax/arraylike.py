@@ -24,6 +24,13 @@ METHODS = """
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 
+# NumPy's operators call these, and we answer with the method of the right operand.
+_REFLECTED = {
+    np.add: "radd", np.subtract: "rsub", np.multiply: "rmul", np.divide: "rtruediv", np.floor_divide: "rfloordiv",
+    np.remainder: "rmod", np.power: "rpow", np.matmul: "rmatmul", np.divmod: "rdivmod", np.equal: "eq",
+    np.not_equal: "ne", np.less: "gt", np.less_equal: "ge", np.greater: "lt", np.greater_equal: "le",
+}  # fmt: skip
+
 
 def read(x: Any) -> Any:
     """`x` as an array, if it offers `__jax_array__`."""
@@ -61,7 +68,7 @@ class ArrayLike:
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
-    __array_priority__ = 2000  # so that `ndarray @ p` reaches our operator, and NumPy never meets a tracer
+    __array_priority__ = 2000  # so that NumPy's masked arrays and matrices defer to our operators too
 
     def __jax_array__(self) -> jax.Array:
         raise NotImplementedError
@@ -102,6 +109,17 @@ class ArrayLike:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.__jax_array__(), dtype=dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> object:
+        """Libraries such as NumPyro call NumPy on whatever is no `jax.Array`, so a traced value goes to `jax.numpy`."""
+        is_call = method == "__call__" and not options
+        if is_call and ufunc in _REFLECTED and not isinstance(inputs[0], ArrayLike):  # as in `ndarray @ p`
+            return getattr(self, f"__{_REFLECTED[ufunc]}__")(inputs[0])
+        values = list(map(read, inputs))
+        if is_call and any(isinstance(x, jax.core.Tracer) for x in values) and hasattr(jax.numpy, ufunc.__name__):
+            return getattr(jax.numpy, ufunc.__name__)(*values)
+        options = {name: tuple(map(read, x)) if name == "out" else read(x) for name, x in options.items()}
+        return getattr(ufunc, method)(*values, **options)
 
     def __format__(self, spec: str) -> str:
         return format(self.__jax_array__(), spec) if spec else str(self)

@@ -3,6 +3,7 @@
 - Primitives, and so all of `jax.lax`, take our types for arrays. JAX honours `__jax_array__` only in `jax.numpy`.
 - `x @ w` lets a derived `w` do the product. JAX's operator would read its whole value first.
 - Before jax 0.12.2, the derivative of a linear solve takes a frozen right-hand side, for which JAX would raise.
+- `odeint` integrates the values of its state, as `odeint.py` explains.
 
 A patch is left out if JAX lacks a private name that it needs.
 """

@@ -3,7 +3,7 @@
 Pickles name `from_raw` and `Param` in this module.
 """
 
-from . import export  # noqa: F401  (it registers Param with `jax.export`)
+from . import export, odeint  # noqa: F401  (they register Param with `jax.export` and with `odeint`)
 from .derived import Derived, resolved, with_parts
 from .operations import (
     Edits,

@@ -28,7 +28,7 @@ from .._rules.masks import MaskLike, as_booleans, broadcasts
 from .._rules.rules import NOTHING, Rules, Subclass, as_flag
 from .._storage import Leaves, Storage, storage_for
 from ..constraints import Constraint
-from . import custom_derivatives, pruned, releasing, subclasses
+from . import custom_derivatives, guarded, pruned, releasing, subclasses
 from .options import (
     OPTIONS,
     Options,
@@ -74,6 +74,8 @@ class Param(custom_derivatives.Readable):
         super().__init_subclass__(**keywords)
         subclasses.check_class(cls)
         _register(cls, lambda param: (param._leaves, param._rules))
+        for register in subclasses.REGISTRARS:
+            register(cls)
 
     def __init__(
         self,
@@ -367,7 +369,9 @@ class Param(custom_derivatives.Readable):
 
     def _flatten(self) -> tuple[Leaves, Rules]:
         leaves, rules = self._leaves, self._rules
-        if (rules.hook or rules.constraint or self._is_in_place) and all(map(tracing.is_live, leaves)):
+        # Equinox's filters leave None in the place of each Ref, and such a Param cannot be read.
+        may_be_read = tracing.is_ref(leaves[0]) if self._is_in_place else rules.hook or rules.constraint
+        if may_be_read and all(map(tracing.is_live, leaves)):
             caller = callers.flattener()
             if custom_derivatives.is_read(self, caller) or (self._is_in_place and caller.is_leafwise_primitive):
                 return self._as_read()._flatten()
@@ -401,12 +405,12 @@ def from_leaves(rules: Rules, leaves: Iterable[Any]) -> Param:
     """Unflatten. Every derivative begins by calling this with its tracers, so this is where the rules go in."""
     param, leaves = _blank(rules), tuple(leaves)
     if all(map(tracing.is_live, leaves)):
-        if tracing.is_gradient_input(leaves[0]):
+        if tracing.is_gradient_input(leaves[0]) and not guarded.is_known(leaves, rules):
             if rules.is_pruned:
                 pruned.check_zeros(leaves[0], rules)
             if rules.frozen:  # JAX then knows that nothing computed from it alone has a derivative
                 leaves = jax.lax.stop_gradient(leaves)
-        leaves = storage_for(rules).guard(leaves, rules)
+        leaves = guarded.once(leaves, rules)
         if releasing.is_cut(leaves, rules):
             param._unguarded = releasing.Cut(leaves)
     param._stored = leaves, rules

@@ -5,12 +5,22 @@ Both are part of its rules, so whatever rebuilds a Param from those rebuilds the
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from .._rules.rules import Subclass
 
 _READS = ("value", "raw", "__jax_array__")
+REGISTRARS: list[Callable[[type], None]] = []  # each new subclass is given to these
+
+
+def register_all(kind: type, register: Callable[[type], None]) -> None:
+    """Give `kind` and all its subclasses, later ones too, to a registry that goes by the exact type."""
+    register(kind)
+    for subclass in kind.__subclasses__():
+        register_all(subclass, register)
+    if register not in REGISTRARS:
+        REGISTRARS.append(register)
 
 
 def check_class(kind: type) -> None:

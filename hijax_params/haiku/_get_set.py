@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.arraylike import read
-from .._param import Param, in_dtype, pattern_of, raw_for, rules_of
+from .._param import Param, checked, in_dtype, pattern_of, raw_for, rules_of
 from .._trees import paths as _paths
 from .._trees.sites import Sites
 from ._flat_params import FlatParams, Leaf, by_path, with_raw
@@ -133,4 +133,6 @@ def _new_raw(param: Param, value: jax.Array, held: bool) -> jax.Array:
         raw = raw_for(value, rules, is_saved=True)
     else:  # an average of two numbers inside them can be outside by rounding
         raw = jnp.clip(value, *(np.broadcast_to(end, param.shape) for end in rules.bounds.ends(value)))
-    return raw if held or pattern_of(param) is None else jnp.where(param.trainable, raw, param.raw)
+    if held or pattern_of(param) is None:
+        return raw
+    return checked(param.replace(raw=jnp.where(param.trainable, raw, param.raw))).raw

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import tracing
-from .._param import Param, refs_of
+from .._param import Param, checked, refs_of
 from ._flat_params import Bundles, FlatParams, Leaf, NextGetter, with_raws
 from ._init_record import SETTABLE
 from ._ownership import Claim, TrainingState
@@ -103,7 +103,7 @@ class Slots:
         self.leaves |= leaves
 
     def added_to(self, state: Bundles) -> Bundles:
-        raws = {path: (leaf if isinstance(leaf, Param) else Param(leaf)).raw for path, leaf in self.leaves.items()}
+        raws = {path: checked(x if isinstance(x, Param) else Param(x)).raw for path, x in self.leaves.items()}
         return {**state, SLOTS: raws} if raws else state
 
     def kept_if_written(self, state: Bundles) -> Bundles:

@@ -16,7 +16,7 @@ from flax import struct
 from flax.core import meta
 
 from .._jax.arraylike import read
-from .._param import Options, Param, Value, as_array, from_raw, like, raw_for, refs_of, rules_of
+from .._param import Options, Param, Value, as_array, checked, from_raw, like, raw_for, refs_of, rules_of
 from .._rules.rules import Rules, describe
 from .._trees import weights
 
@@ -63,7 +63,7 @@ def _remove_axis(param: Param, index: int, params: object) -> Param | Sliceable:
     if rules.hook is not None or rules.dynamic_mask or refs_of(param):
         mask = param.trainable if refs_of(param) else param.mask
         options |= {"mask": mask, "dynamic_mask": True}
-    sliceable = from_raw(param.raw, options)
+    sliceable = from_raw(checked(param).raw, options, rules.subclass)
     return sliceable if refs_of(param) else Sliceable(sliceable, rules)
 
 
@@ -87,7 +87,7 @@ class Sliceable(struct.PyTreeNode, meta.AxisMetadata):
         if self.depth > 1:
             return self.replace(depth=self.depth - 1)
         mask = {"mask": self.param.mask} if self.rules.dynamic_mask else {}
-        return from_raw(self.param.raw, self.rules.options() | mask)
+        return from_raw(self.param.raw, self.rules.options() | mask, self.rules.subclass)
 
 
 def _table_cell(dumper: yaml.SafeDumper, param: Param) -> yaml.Node:
@@ -125,4 +125,4 @@ for _name, _method in _METHODS.items():
     setattr(Param, _name, _method)
 meta.AxisMetadata.register(Param)
 
-yaml.SafeDumper.add_representer(Param, _table_cell)
+yaml.SafeDumper.add_multi_representer(Param, _table_cell)

@@ -20,6 +20,7 @@ from .._jax import tracing
 from .._jax.arraylike import read
 from .._optimizer.state import Layout, Seat
 from .._param import Param, as_array, raw_for, rules_of
+from .._param.subclasses import register_all
 from .._rules import encoding
 from .._rules.masks import StaticMask
 from .._trees import paths as _paths
@@ -95,5 +96,5 @@ def _restore_layout(target: Layout, state: ArrayLike) -> Layout:
     return dataclasses.replace(target, seats=seats)
 
 
-serialization.register_serialization_state(Param, _param_state, _restore_param)
+register_all(Param, lambda kind: serialization.register_serialization_state(kind, _param_state, _restore_param, True))
 serialization.register_serialization_state(Layout, _layout_state, _restore_layout)

@@ -120,7 +120,7 @@ def from_value(rules: Rules, value: object) -> Param:
         return from_leaves(rules, (value,) * len(storage.keys))
     if rules.dynamic_mask or rules.storage == "ref":
         raise _mask_is_missing()
-    return from_raw(_raw(value, rules), rules.options() | {"mask": rules.mask and rules.mask.pattern})
+    return from_raw(_raw(value, rules), rules.options() | {"mask": rules.mask and rules.mask.pattern}, rules.subclass)
 
 
 def _raw(value: object, rules: Rules) -> jax.Array:
@@ -141,7 +141,7 @@ def with_rules_added(param: Inner, other: Inner) -> Inner:
         return with_parts(other.fn, {k: with_rules_added(param.parts[k], x) for k, x in other.parts.items()})
     if isinstance(param, Derived):
         raise parts_are_missing()
-    if rules_of(other) is rules_of(param):
+    if rules_of(other) == rules_of(param):
         return other
     added = given({name: getattr(other, name) for name in OPTIONS})
     if "constraint" in added:
@@ -158,7 +158,7 @@ def removes_a_rule(old: object, new: object) -> bool:
         if isinstance(new, Derived) and _are_alike(old, new):
             return any(removes_a_rule(part, new.parts[name]) for name, part in old.parts.items())
         return True
-    if not isinstance(old, Param) or rules_of(old) is rules_of(new):
+    if not isinstance(old, Param) or rules_of(old) == rules_of(new):
         return False
     return bool(given(rules_of(old).fields()).keys() - given(rules_of(new).fields()))
 

@@ -89,7 +89,7 @@ class Ruled(Readable[T], metaclass=_NeverOpaque):
             if rules == _DERIVED:
                 raise _assignment.parts_are_missing()
             value = core.from_leaves(rules, (value,)) if _is_one_array(rules) else _assignment.from_value(rules, value)
-        elif metadata["hijax"] and isinstance(rules, Rules) and rules is not core.rules_of(value) is _on_leaf(rules):
+        elif metadata["hijax"] and isinstance(rules, Rules) and rules != core.rules_of(value) == _on_leaf(rules):
             value = core.from_leaves(rules, (core.like(value),))  # type: ignore[arg-type]
         _hijax.check_mode(metadata)
         return super()._new(value, metadata)  # type: ignore[arg-type, return-value]

@@ -204,8 +204,8 @@ def is_stacked(path):
 
 
 DERIVED = [("layers", "quantized and adapted"), ("lifted", "adapted"), ("lifted", "own")]
-# Only NNX's layers meet a Derived themselves. The files of each backend have more cases.
-QUICK = [("nnx", *DERIVED[0]), ("haiku", *DERIVED[1]), ("linen", *DERIVED[2])]
+# The files of each backend have more cases, with their stock layers.
+QUICK = [("nnx", *DERIVED[2]), ("haiku", *DERIVED[1]), ("linen", *DERIVED[2])]
 
 
 @pytest.mark.parametrize(
@@ -225,9 +225,9 @@ def test_derived_parameters_work_in_each_layer(backend, name, kind):
     assert_close(*({path: np.asarray(x, float) for path, x in grads.items()} for grads in (actual, expected)))
 
 
-@each_backend
+@pytest.mark.parametrize("backend", BACKENDS if IS_LONG else ["linen", "haiku"])  # NNX has test_nnx_derived.py
 def test_a_tie_is_resolved(backend):
-    model = model_of(backend, "layers" if IS_LONG or backend == "nnx" else "lifted")
+    model = model_of(backend, "layers" if IS_LONG else "lifted")
     pairs = itertools.combinations(model.values, 2)
     path, to = next((a, b) for a, b in pairs if model.values[a].shape == model.values[b].shape)
     expected = dict(model.plain_grad(model.values | {path: -model.values[to]}))

@@ -80,13 +80,13 @@ def test_rules_declared_in_a_layer_stack_hold_in_each_layer():
     equal(grads["b"], 0)
 
 
-def test_under_the_getter_a_stack_needs_a_dynamic_mask():
+@pytest.mark.parametrize("dynamic_mask", [F, T])
+def test_under_the_getter_a_mask_may_differ_between_the_layers_of_a_stack(dynamic_mask):
     model = hk.transform(lambda x: hk.layer_stack(2, name="stack")(with_getter)(x).sum())
     params = {"stack/linear": {"w": np.ones((2, 2, 2), "f4"), "b": np.zeros((2, 2), "f4")}}
-    gradient = jax.jit(jax.grad(model.apply))
-    with pytest.raises(ValueError, match="dynamic_mask=True"):
-        gradient(hp.wrap(params, "*/w", mask=[[[F]], [[T]]]), None, X)
-    grads = gradient(hp.wrap(params, "*/w", mask=[[[F]], [[T]]], dynamic_mask=True), None, X)
+    grads = jax.jit(jax.grad(model.apply))(
+        hp.wrap(params, "*/w", mask=[[[F]], [[T]]], dynamic_mask=dynamic_mask), None, X
+    )
     equal(grads["stack/linear"]["w"].raw, [np.zeros((2, 2)), np.full((2, 2), 12)])
 
 

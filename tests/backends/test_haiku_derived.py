@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import close, equal, raws
+from helpers import IS_LONG, close, equal, raws
 
 import hijax_params as hp
 import hijax_params.haiku as hph
@@ -71,7 +71,7 @@ def test_adapters_ties_and_a_quantized_weight_in_a_stack_and_in_implicit_gradien
     assert jax.eval_shape(model.apply, jax.eval_shape(lambda: params), None, X).shape == ()
 
 
-@pytest.mark.parametrize("loop", ["python", "scan"])
+@pytest.mark.parametrize("loop", ["python", "scan"] if IS_LONG else ["scan"])
 def test_train_follows_a_weight_that_was_adapted_after_init(loop):
     tx = optax.adam(0.1)
 

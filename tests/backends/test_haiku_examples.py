@@ -74,6 +74,7 @@ def functional_step(carry, _):
     return (nets, states, position, key), (reward.mean(), losses)
 
 
+@pytest.mark.skipif(not IS_LONG, reason="test_haiku_train.py checks such steps, and the next test runs the agent")
 def test_the_agent_takes_the_steps_of_its_functional_version():
     params, state = jax.jit(haiku_agent.agent.init, static_argnums=2)(KEY, POINTS, 1)
     start = networks(params)

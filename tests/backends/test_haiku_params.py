@@ -224,3 +224,15 @@ def test_state_that_is_not_set_keeps_its_raw_numbers():
     state = hph.transform_with_state(forward).apply({}, {"~": {"a": param, "b": param.replace(0.5)}}, None)[1]["~"]
     assert state["a"].raw == 30
     close(state["b"].value, 1)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda w: hph.train(optax.sgd(0.1), lambda: w().sum()), lambda w: hph.set_params("~", {"w": 2 * w()})],
+    ids=["train", "set_params"],
+)
+def test_a_lost_dynamic_mask_is_not_taken_for_a_free_one(write):
+    model = hph.transform_with_state(lambda: write(lambda: hk.get_parameter("w", [2], init=jnp.ones)))
+    params, state = jax.jit(model.init)(None)
+    lost = jax.tree.map(lambda x: x / 2, hp.wrap(params, mask=[True, False], dynamic_mask=True))
+    assert np.isnan(jax.jit(model.apply)(lost, state, None)[1]["hijax_params_trained"]["~/w"]).all()

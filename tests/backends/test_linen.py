@@ -267,7 +267,7 @@ def test_a_train_state_does_not_resume_under_other_rules(target, message):
 
 
 def test_a_train_state_with_dynamic_masks_warns_that_they_are_not_written():
-    state = train_state(hp.pruning.apply(dense(), {"kernel": CHECKERED}))
+    state = train_state(hp.wrap(dense(), "kernel", mask=CHECKERED, dynamic_mask=True))
     with pytest.warns(UserWarning, match="dynamic masks, such as that of 'kernel'.*hp.save"):
         data = serialization.to_bytes(state)
     with pytest.warns(UserWarning, match="the target's masks"):
@@ -439,3 +439,18 @@ def test_the_core_functions_take_a_layer_of_an_initialized_model():
 def test_an_unbound_module_is_refused():
     with pytest.raises(TypeError, match="must be a bound linen module"):
         hpl.fixed_point(lambda layer, z: layer(z), nn.Dense(1), X)
+
+
+def test_a_subclass_of_param_is_serialized_tabulated_and_stacked_with_its_attributes():
+    class Noted(hp.Param):
+        def __init__(self, value, note, **options):
+            super().__init__(value, **options)
+            self.note = note
+
+    params = {"w": Noted(jnp.ones((2, 2)), "mine", mask=[T, F])}
+    restored = serialization.from_bytes(params, serialization.to_bytes(hp.map(lambda x: 2 * x, params)))
+    equal(restored["w"].value, [[2, 1], [2, 1]])
+    restacked = nn.meta.add_axis(nn.meta.remove_axis(restored, 0, {}), 0, {})
+    assert jax.tree.structure(restored) == jax.tree.structure(restacked) == jax.tree.structure(params)
+    layer = nn.Dense(2, bias_init=lambda *_: Noted(jnp.ones(2), "mine", frozen=True))
+    assert "frozen=True" in layer.tabulate(jax.random.key(0), jnp.ones(2), console_kwargs={"width": 160})

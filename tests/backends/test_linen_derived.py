@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import serialization
 from flax.core import freeze
-from helpers import F, T, close, equal, raws, step
+from helpers import IS_LONG, F, T, close, equal, raws, step
 
 import hijax_params as hp
 import hijax_params.linen as hpl
@@ -79,8 +79,9 @@ def is_weight(path, _):
     return path.endswith(("kernel", "embedding"))
 
 
-@pytest.mark.parametrize(("model", "stacked"), MODELS.values(), ids=MODELS)
-def test_an_adapter_over_a_quantized_base_has_the_gradient_of_the_merged_weight(model, stacked):
+@pytest.mark.parametrize("name", MODELS if IS_LONG else ["DenseGeneral", "scan of remat", "implicit"])
+def test_an_adapter_over_a_quantized_base_has_the_gradient_of_the_merged_weight(name):
+    model, stacked = MODELS[name]
     plain = random_like(jax.eval_shape(model.init, KEY, X))
 
     def loss(variables):

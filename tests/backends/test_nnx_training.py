@@ -102,15 +102,16 @@ def test_parameters_that_cannot_be_reached_are_an_error():
 # Layers and transforms. `test_all_backends.py` has the table of them.
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_scan_slices_a_dynamic_mask_and_refuses_a_static_one(mode):
+@pytest.mark.parametrize(("mode", "dynamic_mask"), cycled(MODES, [F, T]))
+def test_a_mask_may_differ_between_the_layers_of_a_scan(mode, dynamic_mask):
     def product(stack):
         return nnx.scan(lambda x, layer: x * layer.w, out_axes=nnx.Carry, **MODES[mode])(1.0, stack)
 
-    stack = Holder(w=hpx.Param(jnp.array([2.0, 3.0, 4.0]), mask=[F, F, T]))
-    with pytest.raises(ValueError, match="dynamic_mask=True"):
-        jax.eval_shape(jax.grad(product), stack)
-    value, grads = jax.jit(jax.value_and_grad(product))(hp.wrap(stack, dynamic_mask=True))
+    stack = Holder(w=hpx.Param(jnp.array([2.0, 3.0, 4.0]), mask=[F, F, T], dynamic_mask=dynamic_mask))
+    if not dynamic_mask:
+        with pytest.raises(ValueError, match="dynamic_mask=True"):
+            jax.eval_shape(jax.grad(product), hp.wrap(stack, hook=hp.hooks.scale(2.0)))
+    value, grads = jax.jit(jax.value_and_grad(product))(stack)
     equal([value, *grads.w.raw], [24, 0, 0, 6])
 
 

@@ -23,8 +23,9 @@ def loss(params):
     return jnp.sum(jnp.tanh(params["body"]["w"] @ params["head"]))
 
 
-def smallest(strategy, condition, tries=200):
-    return hypothesis.find(strategy, condition, settings=hypothesis.settings(max_examples=tries))
+def smallest(strategy, condition):
+    phases = [hypothesis.Phase.generate, hypothesis.Phase.shrink]
+    return hypothesis.find(strategy, condition, settings=hypothesis.settings(max_examples=1000, phases=phases))
 
 
 def test_masks_shrink_to_the_smallest_case():
@@ -51,7 +52,7 @@ def test_params_cover_the_corners():
 
 
 def test_trees_shrink_to_one_plain_param():
-    assert repr(smallest(testing.trees(), lambda tree: True, tries=1)) == "Param(0., dtype=float32)"
+    assert repr(smallest(testing.trees(), lambda tree: True)) == "Param(0., dtype=float32)"
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)

@@ -22,7 +22,7 @@ from .._jax.tracing import Tracer, is_differentiated
 from .._jax.types import Shape
 from .._rules.formula import Formula, Function
 from .._rules.hold import hold
-from . import custom_derivatives
+from . import custom_derivatives, products
 from .options import Value
 from .param import Param
 from .tie import Tie
@@ -132,16 +132,16 @@ class Derived(custom_derivatives.Readable):
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(self.value)
 
-    def _shortcut(self, name: str, operand: object) -> jax.Array | None:
+    def _shortcut(self, name: products.Name, operand: object) -> jax.Array | None:
         self.check()
         method = getattr(self.fn, name, None)
-        return method and method(operand, **self.parts)
+        return products.specialized(name, self, operand) if method is None else method(operand, **self.parts)
 
     def __getitem__(self, index: object) -> jax.Array:
         part = self._shortcut("take", index)
         if part is None:
             return self.__jax_array__()[index]
-        if not (is_integers(index) and isinstance(part, Tracer)):
+        if not (hasattr(self.fn, "take") and is_integers(index) and isinstance(part, Tracer)):
             return part
         # As for an array, a row that is out of range reads as the nearest one, and has no derivative.
         ids = jnp.expand_dims(jnp.asarray(index).astype(int), range(np.ndim(index), part.ndim))  # type: ignore[arg-type]

@@ -22,13 +22,12 @@ from .._jax.patches import accept_as_operand
 from .._jax.types import Booleans, Shape
 from .._rules import mask_codes
 from .._rules.bounds import BoundsLike
-from .._rules.builtin import Builtin
 from .._rules.hooked import Hook, hooked_read
 from .._rules.masks import MaskLike, as_booleans, broadcasts
-from .._rules.rules import NOTHING, Rules, Subclass, as_flag
+from .._rules.rules import Rules, Subclass, as_flag
 from .._storage import Leaves, Storage, storage_for
 from ..constraints import Constraint
-from . import custom_derivatives, guarded, pruned, releasing, subclasses
+from . import custom_derivatives, guarded, products, pruned, releasing, subclasses
 from .options import (
     OPTIONS,
     Options,
@@ -183,21 +182,13 @@ class Param(custom_derivatives.Readable):
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(self.value)
 
-    def _shortcut(self, method: Callable[..., jax.Array | None], operand: object) -> jax.Array | None:
-        """Let the storage read a part of the value. A user's own hook or constraint expects all of it."""
-        if not all(isinstance(function, Builtin | None) for function in (self.hook, self.constraint)):
-            return None
-        trainable = NOTHING if self._rules.frozen else None
-        return method(self._leaves, self._rules, operand, lambda raw: self._present(raw, trainable))
-
     def __getitem__(self, index: object) -> jax.Array:
-        part = self._shortcut(self._storage.take, index)
+        part = products.specialized("take", self, index) if self._storage.packs_trainable else None
         return self.__jax_array__()[index] if part is None else part
 
     def __matmul__(self, other: Value) -> jax.Array:
-        array = read(other)
-        product = self._shortcut(self._storage.matmul, array)
-        return self.__jax_array__() @ array if product is None else product
+        product = products.specialized("matmul", self, read(other)) if self._storage.packs_trainable else None
+        return self.__jax_array__() @ read(other) if product is None else product
 
     def __setitem__(self, index: object, value: Value) -> None:
         raw = jnp.asarray(self._storage.unpack(self._source, self._rules))

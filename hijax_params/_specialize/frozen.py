@@ -13,6 +13,7 @@ import jax
 from .._jax.gathering import following, gathered
 from .._jax.linear import linear_map
 from .._jax.sharding import explicit_spec
+from .._jax.tracing import Tracer
 from .._jax.types import Shape
 from .entries import Entry, Layers
 from .moves import Cast, DynamicSlice, Move, Reshape, StopGradient, Transpose
@@ -29,7 +30,7 @@ class Frozen(Structure):
 
     @classmethod
     def of(cls, array: jax.Array) -> Frozen:
-        return cls(jax.lax.stop_gradient(array))
+        return cls(jax.lax.stop_gradient(array) if isinstance(array, Tracer) else array)
 
     @property
     def shape(self) -> Shape:

@@ -1,11 +1,12 @@
-"""Compact storage whose mask varies along one axis: a frozen table, some of whose rows are in an array of their own.
+"""Compact storage: a frozen table, some of whose entries are in an array of their own.
 
-A *row* is a slice along that axis. In a stack it is a layer.
+If the mask varies along one axis, a *row* is a slice along that axis. In a stack it is a layer.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import Shape
 from .._rules.hold import select
 from .._rules.masks import StaticMask
+from .._rules.rules import Rules
+from .._storage.compact import layout_of
 from .entries import Layers
 from .moves import Move, Slice, Take
 from .nodes import node, static
@@ -58,11 +61,9 @@ class Rows(Structure):
         return self._sliced(move) if isinstance(move, Slice | Layers) else None
 
     def _taken(self, move: Take) -> jax.Array:
-        slots = np.where(self.mask.array, np.cumsum(self.mask.array) - 1, -1).astype(np.int32)
-        found = Take(0, move.ids, explicit_spec(move.ids)).on(jnp.asarray(slots))
-        is_row = jnp.expand_dims(found >= 0, range(found.ndim, found.ndim + len(self.shape) - self.axis - 1))
-        rows = dataclasses.replace(move, ids=jnp.maximum(found, 0)).on(self.rows)
-        return jnp.where(is_row, rows, dense(moved_anyhow(self.table, move)))
+        places = range(self.axis, self.axis + move.ids.ndim)
+        table, rows = dense(moved_anyhow(self.table, move)), jnp.moveaxis(self.rows, self.axis, 0)
+        return _looked_up(table, rows, self.mask.array, move, places)
 
     def _sliced(self, move: Slice | Layers) -> Value:
         mask = self.mask.array[move.start : move.stop]
@@ -106,3 +107,49 @@ class Rows(Structure):
             return without_rows(whole, axis) + jnp.pad(part, widths)
 
         return None if whole is None else with_spec(joined, product.spec, whole, self.rows, other)
+
+
+@node
+class Entries(Structure):
+    """With any other mask, or with a constraint. Only a lookup along the first axis is cheap."""
+
+    table: jax.Array  # before the constraint, which a lookup applies to its own rows alone
+    entries: jax.Array
+    rules: Rules = static()
+
+    @property
+    def shape(self) -> Shape:
+        return self.table.shape
+
+    def _constrained(self, raw: jax.Array) -> jax.Array:
+        return raw if self.rules.constraint is None else self.rules.constraint.forward(raw)
+
+    def dense(self) -> jax.Array:
+        return layout_of(self.rules).scatter(self._constrained(self.table), self.entries)
+
+    def moved(self, move: Move) -> jax.Array | None:
+        if not isinstance(move, Take) or move.axis:
+            return None
+        layout, count = layout_of(self.rules), move.ids.ndim
+        places = [*range(count), *(count - 1 + axis for axis in layout.picked[1:])]
+        return _looked_up(self._constrained(move.on(self.table)), self.entries, layout.chosen, move, places)
+
+
+def _looked_up(held: jax.Array, entries: jax.Array, chosen: np.ndarray, move: Take, places: Sequence[int]) -> jax.Array:
+    """`held`, the result of `move` on the table, with the trainable entries put in. The cost follows the ids.
+
+    `entries` has a row for each True of `chosen`, whose first axis the ids index. The axes of the ids, and then the
+    other axes of `chosen`, are at `places` in the result.
+    """
+    counts = chosen.reshape(len(chosen), -1).sum(1, dtype=np.int32)
+
+    def put_in(held: jax.Array, entries: jax.Array, ids: jax.Array) -> jax.Array:
+        is_entry = jnp.asarray(chosen)[ids]
+        within = jnp.cumsum(is_entry.reshape(*ids.shape, chosen[0].size), -1, dtype=jnp.int32) - 1
+        slots = jnp.asarray(np.cumsum(counts, dtype=np.int32) - counts)[ids][..., None] + within
+        found = jnp.take(entries, slots.reshape(is_entry.shape), 0, mode="clip")
+        is_entry = jnp.expand_dims(is_entry, range(is_entry.ndim, found.ndim))
+        is_entry, found = (jnp.moveaxis(x, range(len(places)), places) for x in (is_entry, found))
+        return jnp.where(is_entry, found, held)
+
+    return with_spec(put_in, move.spec, held, entries, move.ids) if len(entries) else held

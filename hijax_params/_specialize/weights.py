@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._jax.arraylike import read
 from .._param import Derived, Param, Tie, like, pattern_of, rules_of, trained
 from .._rules.builtin import Builtin
 from .._rules.hooked import hooked
 from .._rules.masks import StaticMask
-from .._storage import storage_for
+from .._storage.compact import layout_of
 from .._trees import paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
@@ -26,7 +27,7 @@ from .frozen import Frozen
 from .held import Held, held
 from .interpreter import Slot, Tracked, call, tracked, untracked
 from .quantized import quantized
-from .rows import Rows
+from .rows import Entries, Rows
 from .structure import Value
 
 Found = Callable[..., None]  # tells `explain` what kind of weight this is, and perhaps why it is dense
@@ -47,19 +48,34 @@ class StructureReader(Reader):
     def _read(self, site: Site) -> Any:
         path = f"{self._name}/{site.path}".removesuffix("/")
         # A part of an adapter or a quantized weight has no uses of its own.
-        is_inside = site.owner is not None and type(site.owner.leaf.fn) in _BUILT_IN
-        found = (lambda *_: None) if is_inside else functools.partial(report.found, path)
+        is_inside = site.owner is not None and is_built_in(site.owner.leaf)
+        found = _unreported if is_inside else functools.partial(report.found, path)
         if isinstance(site.leaf, Param):
             with paths.at(site.path):
                 return tracked(_param(site.leaf, found), path)
         if isinstance(site.leaf.fn, Tie):
             found(site.leaf.fn.label)
             return _applied(site.leaf.fn.apply, [self.value(self.target(site))])
-        parts: dict[str, Slot] = {
-            name: self.value(self._parts[site, id(part)]) for name, part in site.leaf.parts.items()
-        }
+        parts: dict[str, Slot] = {name: self.value(self.part(site, name)) for name in site.leaf.parts}
         with paths.at(site.path):
             return _derived(site.leaf, parts, path, found)
+
+
+def is_built_in(weight: Derived) -> bool:
+    return type(weight.fn) in _BUILT_IN
+
+
+def slot_of(weight: Param | Derived | jax.Array) -> Slot:
+    """One weight, without the tree that it is in. A map may have put arrays in the place of its parts."""
+    if isinstance(weight, Param):
+        return tracked(_param(weight, _unreported), "")
+    if isinstance(weight, Derived) and weight.parts:
+        return _derived(weight, {name: slot_of(part) for name, part in weight.parts.items()}, "", _unreported)
+    return read(weight)
+
+
+def _unreported(*_: str) -> None:
+    pass
 
 
 def _applied(function: Callable[..., jax.Array], operands: list[Slot]) -> Slot:
@@ -69,7 +85,8 @@ def _applied(function: Callable[..., jax.Array], operands: list[Slot]) -> Slot:
 def _derived(derived: Derived, parts: dict[str, Slot], path: str, found: Found) -> Slot:
     derived.check()
     fn, values = derived.fn, {name: untracked(part) for name, part in parts.items()}
-    if type(fn) in _BUILT_IN:
+    if is_built_in(derived):
+        derived.shape  # noqa: B018  (parts that do not fit each other raise here, with the function's own message)
         kind, make = _BUILT_IN[type(fn)]
         found(kind)
         return tracked(make(fn, **values), path)
@@ -87,7 +104,7 @@ def _param(param: Param, found: Found) -> Value:
     obstacle = _obstacle(param) if param.storage == "compact" else None
     if obstacle == "":
         found("compact")
-        return _rows(param)
+        return _compact(param)
     if pattern is None or not param.size:
         return param.value
     if not isinstance(pattern, np.ndarray):
@@ -108,19 +125,19 @@ def _param(param: Param, found: Found) -> Value:
 
 def _obstacle(param: Param) -> str:
     """Why a compact Param cannot be kept in its two parts."""
-    mask = rules_of(param).mask
-    assert mask is not None
-    if param.constraint or not isinstance(param.hook, Builtin | None):
-        return "a constraint, or a hook of your own, needs the whole value"
-    if sum(size > 1 for size in mask.pattern.shape) != 1 or param.shape != mask.value_shape:
-        return "its mask does not select whole slices along one axis"
+    if not all(isinstance(function, Builtin | None) for function in (param.constraint, param.hook)):
+        return "a constraint or a hook of your own needs the whole value"
+    if not (param.ndim and param.size and layout_of(rules_of(param)).fits(trained(param).shape, param.shape)):
+        return "it is a scalar, or has been stacked or sliced"
     return ""
 
 
-def _rows(param: Param) -> Rows:
-    rules = rules_of(param)
+def _compact(param: Param) -> Rows | Entries:
+    rules, entries = rules_of(param), trained(param)
     assert rules.mask is not None
-    rows, chosen = storage_for(rules).unfolded(trained(param), rules), rules.mask.pattern.ravel()
-    rows = jax.lax.stop_gradient(rows) if rules.frozen else hooked(rows, rules.hook)
-    axis = int(np.argmax(rules.mask.pattern.shape))
-    return Rows(Frozen.of(like(param)), rows, axis, StaticMask.of(chosen, chosen.shape))
+    entries = entries if rules.constraint is None else rules.constraint.forward(entries)
+    entries = jax.lax.stop_gradient(entries) if rules.frozen else hooked(entries, rules.hook)
+    if rules.constraint or sum(size > 1 for size in rules.mask.pattern.shape) != 1:
+        return Entries(jax.lax.stop_gradient(like(param)), entries, rules)
+    axis, chosen = int(np.argmax(rules.mask.pattern.shape)), rules.mask.pattern.ravel()
+    return Rows(Frozen.of(like(param)), layout_of(rules).unfold(entries), axis, StaticMask.of(chosen, chosen.shape))

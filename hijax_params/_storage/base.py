@@ -7,18 +7,15 @@ hooks and constraints. The methods that make or change leaves return them before
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.typing import ArrayLike
 
 from .._jax.types import Booleans
 from .._rules.masks import MaskLike, StaticMask
 from .._rules.rules import Rules
 
 Leaves = tuple[Any, ...]  # arrays, or whatever `jax.tree.map` has put there: None, norms, Jacobians, other Params
-Present = Callable[[jax.Array], jax.Array]  # from raw numbers to what the model sees
 
 
 class Storage(abc.ABC):
@@ -79,14 +76,6 @@ class Storage(abc.ABC):
     def flatten(self, leaves: Leaves, rules: Rules) -> Leaves:
         """What JAX gets. Only the hijax and ref storages ask who is calling."""
         return leaves
-
-    def take(self, leaves: Leaves, rules: Rules, index: object, present: Present) -> jax.Array | None:
-        """`value[index]`, if this storage has a cheaper way to it than the whole value."""
-        return None
-
-    def matmul(self, leaves: Leaves, rules: Rules, other: ArrayLike, present: Present) -> jax.Array | None:
-        """`value @ other`, likewise."""
-        return None
 
     def trained(self, leaves: Leaves, rules: Rules) -> jax.Array:
         """The array that an optimizer updates: the numbers of the first leaf."""

@@ -6,25 +6,22 @@ Each number is therefore in exactly one leaf.
 
 from __future__ import annotations
 
-import functools
 import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from .._jax.dtypes import is_integers
-from .._jax.sharding import explicit_spec, lookup_spec, with_spec
+from .._jax.sharding import explicit_spec, with_spec
 from .._jax.types import Shape
 from .._rules.hold import hold
 from .._rules.masks import MaskLike, StaticMask
 from .._rules.rules import NOTHING, Rules
 from .._rules.slicing import SlicedMaskError
-from .base import Leaves, Present, Storage
+from .base import Leaves, Storage
 
 
-class _Layout:
+class Layout:
     """Where the trainable entries are.
 
     The *picked* axes are the first one and those along which the mask varies. The trainable leaf has one row for
@@ -44,11 +41,6 @@ class _Layout:
         self.indices = tuple(index.astype(np.int32) for index in np.nonzero(self.chosen))
         whole = (size for axis, size in enumerate(self.shape) if axis not in self.picked)
         self.entries_shape = (len(self.indices[0]), *whole)
-
-    @functools.cached_property
-    def starts(self) -> np.ndarray:
-        """For each index along the first axis, how many rows of the trainable leaf come before it."""
-        return np.searchsorted(self.indices[0], np.arange(self.shape[0])).astype(np.int32)
 
     def fits(self, entries: Shape, held: Shape) -> bool:
         """Whether leaves of these shapes belong together. `shard_map` may have split the axes that are not picked."""
@@ -98,21 +90,6 @@ class _Layout:
             scatter = jax.vmap(scatter, -1, -1)
         return scatter(dense, entries)
 
-    def rows(self, entries: jax.Array, held_rows: jax.Array, ids: jax.Array) -> jax.Array:
-        """`value[ids]`, from `held_rows = held[ids]`, at a cost that follows the number of ids."""
-        if not self.entries_shape[0]:
-            return held_rows
-        chosen = jnp.asarray(self.chosen)[ids]
-        per_id = chosen.reshape(*ids.shape, int(np.prod(self.chosen.shape[1:])))
-        slots = jnp.asarray(self.starts)[ids][..., None] + jnp.cumsum(per_id, -1, dtype=jnp.int32) - 1
-        found = entries.at[slots.reshape(chosen.shape)].get(mode="clip")
-        if ids.ndim:  # an array clamps an id that is out of range, and drops its gradient unless the id is a scalar
-            in_range = jnp.ones(self.shape[0], bool).at[ids].get(mode="fill", fill_value=False)
-            found = hold(found, jnp.expand_dims(in_range, range(ids.ndim, found.ndim)))
-        chosen = chosen.reshape(chosen.shape + (1,) * (entries.ndim - 1))
-        source, target = ([ids.ndim - 1 + axis for axis in axes[1:]] for axes in (self.front, self.picked))
-        return jnp.where(jnp.moveaxis(chosen, source, target), jnp.moveaxis(found, source, target), held_rows)
-
 
 def _with_rows(dense: jax.Array, indices: tuple[np.ndarray, ...], rows: jax.Array) -> jax.Array:
     def replaced(dense: jax.Array, rows: jax.Array) -> jax.Array:
@@ -123,13 +100,13 @@ def _with_rows(dense: jax.Array, indices: tuple[np.ndarray, ...], rows: jax.Arra
     return with_spec(replaced, spec if any(spec) else (*[None] * len(indices), *explicit_spec(rows)[1:]), dense, rows)
 
 
-_LAYOUTS: weakref.WeakKeyDictionary[StaticMask, _Layout] = weakref.WeakKeyDictionary()
+_LAYOUTS: weakref.WeakKeyDictionary[StaticMask, Layout] = weakref.WeakKeyDictionary()
 
 
-def _layout(rules: Rules) -> _Layout:
+def layout_of(rules: Rules) -> Layout:
     assert rules.mask is not None
     if rules.mask not in _LAYOUTS:
-        _LAYOUTS[rules.mask] = _Layout(rules.mask)
+        _LAYOUTS[rules.mask] = Layout(rules.mask)
     return _LAYOUTS[rules.mask]
 
 
@@ -149,7 +126,7 @@ class CompactStorage(Storage):
         return self.with_raw((), rules, held), rules
 
     def with_raw(self, leaves: Leaves, rules: Rules, raw: jax.Array) -> Leaves:
-        layout = _layout(rules)
+        layout = layout_of(rules)
         if isinstance(raw, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(layout.entries_shape, raw.dtype), raw
         assert rules.mask is not None
@@ -165,7 +142,7 @@ class CompactStorage(Storage):
         return leaves[1]
 
     def unpack(self, leaves: Leaves, rules: Rules) -> jax.Array:
-        (entries, held), layout = leaves, _layout(rules)
+        (entries, held), layout = leaves, layout_of(rules)
         if isinstance(held, jax.ShapeDtypeStruct):
             return leaves[1]
         if not jax.tree_util.all_leaves(leaves):  # a Hessian: each of its leaves has this Param's axes first
@@ -182,47 +159,18 @@ class CompactStorage(Storage):
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return self.unpack(self.guard(leaves, rules), rules)
 
-    def _whole(self, leaves: Leaves, rules: Rules) -> bool:
-        return leaves[1].ndim > 0 and _layout(rules).fits(leaves[0].shape, leaves[1].shape)
-
-    def take(self, leaves: Leaves, rules: Rules, index: object, present: Present) -> jax.Array | None:
-        ids, *rest = index if isinstance(index, tuple) and index else (index,)
-        if not (is_integers(ids) and all(isinstance(part, slice) or part is ... for part in rest)):
-            return None
-        if not self._whole(leaves, rules):
-            return None
-        entries, held = self.guard(leaves, rules)
-        ids = jnp.asarray(ids)
-        constrain = rules.constraint.forward if rules.constraint else lambda rows: rows
-
-        def look_up(entries: jax.Array, held: jax.Array, ids: jax.Array) -> jax.Array:
-            return _layout(rules).rows(entries, hold(constrain(held[ids]), NOTHING), ids)
-
-        spec = lookup_spec(held, ids)
-        rows = with_spec(look_up, spec, present(entries), jnp.asarray(held), ids)
-        return rows[(*[slice(None)] * ids.ndim, *rest)]
-
-    def matmul(self, leaves: Leaves, rules: Rules, other: ArrayLike, present: Present) -> jax.Array | None:
-        layout = _layout(rules)
-        is_row_masked_matrix = len(layout.shape) == 2 and layout.picked == (0,) and self._whole(leaves, rules)
-        if not is_row_masked_matrix or rules.constraint is not None or getattr(other, "ndim", 0) not in (1, 2):
-            return None
-        entries, held = self.guard(leaves, rules)
-        # The same operator as on the dense table, with the trainable rows of the product replaced.
-        return _with_rows(jnp.matmul(held, other), layout.indices, present(entries) @ other)
-
     def trained(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return leaves[0]
 
     def to_trained(self, raw: jax.Array, rules: Rules) -> jax.Array:
-        return _layout(rules).gather(raw)
+        return layout_of(rules).gather(raw)
 
     def from_trained(self, trained: jax.Array, rules: Rules) -> jax.Array:
-        layout = _layout(rules)
+        layout = layout_of(rules)
         return layout.scatter(jnp.zeros(layout.value_shape, trained.dtype), trained)
 
     def unfolded(self, trained: jax.Array, rules: Rules) -> jax.Array:
-        return _layout(rules).unfold(trained)
+        return layout_of(rules).unfold(trained)
 
     def folded(self, array: jax.Array, rules: Rules) -> jax.Array:
-        return _layout(rules).fold(array)
+        return layout_of(rules).fold(array)

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.dtypes import is_integers
 from .._jax.types import Shape
 from .._param import Derived, Param
 from .._rules.formula import Formula
@@ -174,28 +173,6 @@ class Lora(Formula, name="lora"):
         norm = jnp.linalg.vector_norm(self._direction(a, b, base, mask), axis=axes.inputs, keepdims=True)
         return axes.as_length(axes.as_rows(norm, base.shape), base.shape).astype(a.dtype)
 
-    def _sum(self, base: jax.Array, change: jax.Array, a: jax.Array | Param) -> jax.Array:
-        with jax.numpy_dtype_promotion("standard"):
-            return (base + self.alpha / a.shape[-1] * change).astype(base.dtype)
-
-    def _factors(self, a: Param, b: Param, base: Param | Derived, **more: Param) -> tuple[jax.Array, jax.Array] | None:
-        """For a matrix, the two whose product is the change."""
-        if base.ndim != 2 or more:
-            return None
-        return (a.value, b.value) if self.in_axes == (-2,) else (b.T, a.T)
-
-    def take(self, index: object, a: Param, b: Param, base: Param | Derived, **more: Param) -> jax.Array | None:
-        factors = self._factors(a, b, base, **more) if is_integers(index) else None
-        return factors and self._sum(base[index], jnp.asarray(factors[0])[index] @ factors[1], a)
-
-    def matmul(self, x: jax.Array, a: Param, b: Param, base: Param | Derived, **more: Param) -> jax.Array | None:
-        factors = self._factors(a, b, base, **more)
-        return factors and self._sum(base @ x, factors[0] @ (factors[1] @ _widened(x, a)), a)
-
-    def rmatmul(self, x: jax.Array, a: Param, b: Param, base: Param | Derived, **more: Param) -> jax.Array | None:
-        factors = self._factors(a, b, base, **more)
-        return factors and self._sum(x @ base, _widened(x, a) @ factors[0] @ factors[1], a)
-
     def parts_for(self, value: jax.Array) -> dict[str, jax.Array]:
         return {"base": value}
 
@@ -203,8 +180,3 @@ class Lora(Formula, name="lora"):
 def gain(length: jax.Array, norm: jax.Array) -> jax.Array:
     """What DoRA multiplies the weights of an output by. Those that are all zero stay as they are."""
     return jnp.where(norm == 0, 1, length / jnp.where(norm == 0, 1, norm))
-
-
-def _widened(x: jax.Array, factor: Param) -> jax.Array:
-    with jax.numpy_dtype_promotion("standard"):
-        return x.astype(jnp.promote_types(x.dtype, factor.dtype))

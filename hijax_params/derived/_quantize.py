@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._jax.dtypes import is_integers
 from .._jax.runtime_error import raise_if
 from .._jax.sharding import explicit_spec, placed_like, spec_of, with_spec
 from .._jax.types import Shape, Shaped, T
@@ -112,10 +111,6 @@ class Quantized(Formula, name="quantized"):
         if dtype == "float16":  # a scale is rounded up, which can take the largest weights out of range
             value = jnp.clip(value, -65504, 65504)
         return value.astype(dtype)
-
-    def take(self, index: object, **parts: Param) -> jax.Array | None:
-        axis, _ = self.layout(parts["codes"].shape, parts["scales"].shape)
-        return self(**{name: part[index] for name, part in parts.items()}) if is_integers(index) and axis else None
 
     def parts_for(self, value: jax.Array, path: str = "") -> Parts:
         if isinstance(value, jax.ShapeDtypeStruct):

@@ -218,15 +218,16 @@ def test_a_built_in_hook_keeps_a_compact_table_cheap():
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"),
+    ("options", "fate"),
     [
-        ({"mask": np.arange(12)[:, None] > 9, "constraint": hp.constraints.positive()}, "a constraint"),
-        ({"mask": np.eye(12, 8, dtype=bool)}, "its mask does not select whole slices"),
+        ({"mask": np.arange(12)[:, None] > 9, "constraint": hp.constraints.positive()}, "cheap in lookup; DENSE"),
+        ({"mask": np.eye(12, 8, dtype=bool)}, "cheap in lookup; DENSE"),
+        ({"mask": np.eye(12, 8, dtype=bool), "hook": jnp.negative}, "DENSE because a constraint or a hook of your own"),
     ],
 )
-def test_a_compact_table_without_a_rule_says_why(options, reason):
+def test_a_compact_table_without_a_rule_for_products_says_so(options, fate):
     table = hp.Param(jnp.abs(normal(12, 8)), storage="compact", **options)
-    assert f"DENSE because {reason}" in explanation(tied_model, table, IDS)
+    assert fate in explanation(tied_model, table, IDS)
     assert_same_meaning(tied_model, table, IDS)
 
 

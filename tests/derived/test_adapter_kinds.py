@@ -1,6 +1,7 @@
 """Adapters with layers on any axis, with DoRA and on pruned weights, against NumPy."""
 
 import dataclasses
+import functools
 import pickle
 
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 import optax
 import pytest
 from helpers import close, equal, step
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import hijax_params as hp
 
@@ -162,3 +165,46 @@ def test_a_mask_that_prunes_nothing_costs_nothing():
 def test_a_plain_float8_base_names_quantize():
     with pytest.raises(TypeError, match="at 'w': .*float8_e4m3fn.*hp.quantize"):
         hp.lora({"w": jnp.ones((4, 4), jnp.float8_e4m3fn)}, "w", rank=1, key=KEY)
+
+
+def test_specialized_dora_costs_about_what_lora_does_and_widens_one_layer_at_a_time():
+    def cost(dora, base, loss):
+        tree = jax.eval_shape(
+            lambda base: hp.lora(hp.quantize(base, None), rank=4, key=KEY, dora=dora, in_axes=0), base
+        )
+        gradient = jax.grad(lambda trainable, rest, x: hp.specialize(loss)(hp.combine(trainable, rest), x))
+        program = jax.jit(gradient).lower(*hp.partition(tree), jax.ShapeDtypeStruct((128, 512), jnp.float32)).compile()
+        return program.cost_analysis()["flops"], program.memory_analysis().temp_size_in_bytes
+
+    def unrolled(layers, x):
+        return functools.reduce(lambda h, w: jnp.tanh(h @ w), layers, x).sum()
+
+    layers = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 6
+    (flops, temporaries), (lora_flops, lora_temporaries) = (cost(dora, layers, unrolled) for dora in (True, False))
+    assert flops < 1.15 * lora_flops and temporaries < lora_temporaries + 3 * 512 * 512 * 4
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [P(None, None, "x"), P("x")], ids=["outputs", "layers"])
+def test_dora_and_the_mask_are_sharded_as_the_weight_is(axis_type, spec):
+    def loss(params):
+        return jnp.sin(jnp.einsum("ti,lio->lto", normal(3, 8), params["w"])).sum()
+
+    mesh = jax.make_mesh((2,), ("x",), (axis_type,))
+    with jax.set_mesh(mesh):
+        base = hp.Param(jax.device_put(normal(2, 8, 8) * KEPT, spec), mask=KEPT)
+        params = hp.lora({"w": base}, rank=2, key=KEY, dora=True, stacked=1)
+        assert params["w"].parts["mask"].sharding.is_equivalent_to(base.sharding, 3)
+        assert params["w"].parts["length"].sharding.shard_shape((2, 8)) == ((1, 8) if spec[0] else (2, 4))
+        ours, plain = jax.jit(lambda p: [jax.grad(f)(p) for f in (hp.specialize(loss), lambda p: loss(hp.unwrap(p)))])(
+            params
+        )
+    for name in ("b", "length"):
+        close(ours["w"].parts[name].raw, plain["w"].parts[name].raw, 1e-4)
+
+
+def test_a_pruned_bfloat16_weight_keeps_a_change_that_merging_would_round_away():
+    w = hp.lora(hp.Param(jnp.asarray(KEPT, jnp.bfloat16), mask=KEPT), None, rank=1, key=KEY)
+    w.parts["a"].value, w.parts["b"].value = 1.0, 2.0**-10
+    product = hp.specialize(lambda w: jnp.dot(jnp.ones(8, jnp.bfloat16), w, preferred_element_type=jnp.float32))
+    equal(product(w), KEPT.sum(0) * (1 + 2.0**-10))

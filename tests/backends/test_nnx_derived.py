@@ -136,7 +136,7 @@ def test_the_variable_reads_like_its_value_and_builds_nothing_dense():
     for read in (lambda w: jnp.asarray(X) @ w, lambda w: w @ X.T, lambda w: w[np.array([1])]):
         jaxpr = jax.make_jaxpr(read)(w)
         dense = [eqn.primitive.name for eqn in jaxpr.eqns if eqn.outvars[0].aval.shape == (2, 2)]
-        assert set(dense) <= {"hold"}
+        assert set(dense) <= {"hold", "stop_gradient"}  # neither computes anything
     assert "Lora" in repr(adapted())
 
 

@@ -1,11 +1,13 @@
 """Llama in plain JAX. Its weights have the names and shapes of Hugging Face's, with the layers stacked for `scan`."""
 
 import dataclasses
+import functools
 import json
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 # What a config.json may ask for, and the only answer that is built here. All but the first may be left out.
 SUPPORTED = {
@@ -21,6 +23,7 @@ SUPPORTED = {
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
 }
+KEEP_PRODUCTS = jax.checkpoint_policies.save_only_these_names("product")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +117,8 @@ class Llama:
         x, layers = params["model"]["embed_tokens"]["weight"][ids], params["model"]["layers"]
         return jax.lax.scan(lambda x, own: self.layer(own[0], x, own[1], start), x, (layers, cache))
 
+    # The backward pass keeps the results of the linear layers, and computes the cheap rest again.
+    @functools.partial(jax.checkpoint, static_argnums=0, policy=KEEP_PRODUCTS, prevent_cse=False)
     def layer(self, params, x, cache=None, start=0):
         attended, cache = self.attention(params["self_attn"], self.norm(params["input_layernorm"], x), cache, start)
         x += attended
@@ -146,4 +151,4 @@ class Llama:
 
 
 def linear(params, x):
-    return x @ params["weight"].T
+    return checkpoint_name(x @ params["weight"].T, "product")

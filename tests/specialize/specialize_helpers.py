@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import io
 import re
 
@@ -34,9 +33,19 @@ def adapted(tree, where=None, rank=2, **options):
     return jax.tree.map_with_path(filled, shapes)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
 def quantized(weight, block=4, dtype=np.int8):
-    return hp.quantize(weight, None, block=block, dtype=dtype)
+    """Random codes and scales, of about the size of `weight`. Nothing is compiled for them."""
+    shapes = jax.eval_shape(lambda weight: hp.quantize(weight, None, block=block, dtype=dtype), weight)
+
+    def filled(keys, x):
+        rng = np.random.default_rng(x.shape)
+        if keys[0].key == "scales":
+            return (rng.uniform(1, 2, x.shape) * np.std(weight)).astype(x.dtype)
+        if x.dtype.name == shapes.fn.code_dtype:
+            return rng.uniform(-1, 1, x.shape).astype(x.dtype)
+        return rng.choice(np.r_[:128, 129:256], x.shape).astype(np.uint8).view(x.dtype)  # 128 is NaN
+
+    return jax.device_put(jax.tree.map_with_path(filled, shapes))
 
 
 def compact(value, chosen, axis=0, **options):

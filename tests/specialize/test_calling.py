@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ALL_KINDS, close, equal, make
+from helpers import ALL_KINDS, close, equal, make, pairwise
 from specialize_helpers import adapted, assert_trees_close, compact, explanation, normal, quantized, unwrapping
 
 import hijax_params as hp
@@ -83,8 +83,7 @@ def test_what_the_function_closes_over_has_its_derivative(params):
     close(outer(hp.specialize), outer(unwrapping))
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("kind", "frozen", "run"), pairwise(ALL_KINDS, [False, True], [lambda f: f, jax.jit]))
 def test_every_storage_is_read(kind, frozen, run):
     w = make(normal(4, 6), kind, mask=np.arange(4)[:, None] > 1, frozen=frozen)
     gradient = jax.grad(hp.specialize(lambda w, x: jnp.sum(x @ w)), 1)

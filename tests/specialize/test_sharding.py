@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import cycled
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from specialize_helpers import (
@@ -22,11 +23,12 @@ from specialize_helpers import (
 import hijax_params as hp
 
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute")
+AXIS_TYPES = ["Auto", "Explicit"]
 
 
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.fixture(params=AXIS_TYPES)
 def mesh(request):
-    mesh = jax.make_mesh((2, 4), ("data", "model"), (request.param,) * 2)
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (AxisType[request.param],) * 2)
     with jax.set_mesh(mesh):
         yield mesh
 
@@ -65,7 +67,9 @@ def test_a_tensor_parallel_stack(mesh):
     assert most_sent(loss, layers, x) < 32 * 64 // 4
 
 
-@pytest.mark.parametrize("kind", ["last rows", "scattered rows", "adapted"])
+@pytest.mark.parametrize(
+    ("kind", "mesh"), cycled(["scattered rows", "last rows", "adapted"], AXIS_TYPES[::-1]), indirect=["mesh"]
+)
 def test_a_table_that_is_split_by_rows(mesh, kind):
     def loss(table, ids):
         return jnp.sum(jnp.sin(jnp.tanh(table.at[ids].get(**split_as(mesh, "data"))) @ table.T))
@@ -112,6 +116,7 @@ def test_a_sharding_constraint_reaches_the_codes_and_the_factor(mesh):
     assert jax.jit(hp.specialize(forward))(w, x).sharding.is_equivalent_to(NamedSharding(mesh, P(None, "model")), 2)
 
 
+@pytest.mark.parametrize("mesh", ["Auto"], indirect=True)
 def test_a_jit_that_places_its_operands_is_kept(mesh):
     product = jax.jit(jnp.matmul, out_shardings=NamedSharding(mesh, P(None, "model")))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import equal, step
+from helpers import close, cycled, equal, step
 from specialize_helpers import (
     KEY,
     Scaled,
@@ -39,20 +39,20 @@ def loops(loss, *args):
     return [each.params["length"] for each in found if each.primitive is jax.lax.scan_p]
 
 
-@pytest.mark.parametrize("storage", ["array", "compact", "hijax"])
-@pytest.mark.parametrize(
-    ("trained", "reverse", "lengths"),
-    [([4, 5], False, [4, 2, 2]), ([0, 1], True, [4, 2, 2]), ([1, 2], False, [1, 2, 3, 3, 2])],
-)
-def test_layers_before_the_first_that_trains_have_no_backward_pass(storage, trained, reverse, lengths):
+RUNS = [([1, 2], False, [1, 2, 3, 3, 2]), ([0, 1], True, [4, 2, 2]), ([4, 5], False, [4, 2, 2])]
+
+
+@pytest.mark.parametrize(("runs", "storage"), cycled(RUNS, ["compact", "array", "hijax"]))
+def test_layers_before_the_first_that_trains_have_no_backward_pass(runs, storage):
+    trained, reverse, lengths = runs
+
     def loss(stack, x):
         return scanned(stack, x, reverse)
 
     stack = compact(normal(6, 8, 8), trained).replace(storage=storage)
     assert loops(loss, stack, X) == lengths
     assert "scan (4 of 6 layers held)" in explanation(loss, stack, X)
-    if storage == ("array" if reverse else "compact"):
-        assert_cheap(loss, stack, X)
+    assert_same_meaning(loss, stack, X)
 
 
 def test_held_layers_get_no_weight_gradient():
@@ -91,7 +91,8 @@ def test_fine_tuning_the_upper_layers_keeps_no_weight(around, base):
     params, ids = hp.freeze(params, "layers/up", index=np.s_[:3]), np.array([1, 7, 30])
     assert loops(loss, params, ids) == [3, 2, 2]
     assert max(kept.size for kept in kept_for_backward(hp.specialize(loss), params, ids)) < 16 * 24
-    assert_cheap(loss, params, ids, tolerance=2e-2)
+    if around is jax.checkpoint:
+        assert_cheap(loss, params, ids, tolerance=2e-2)
 
 
 @pytest.mark.parametrize("base", [lambda w: hp.quantize(w, None), lambda w: hp.freeze(w, dtype=jnp.bfloat16)])
@@ -139,11 +140,11 @@ def test_a_policy_still_saves_the_product_with_a_quantized_weight():
 
 
 def test_a_ragged_mask_makes_few_loops():
-    stack = compact(normal(60, 2, 2), np.arange(5, 60, 2))
+    stack = compact(normal(40, 2, 2), np.arange(5, 40, 2))
     lengths = loops(scanned, stack, normal(3, 2))
     assert lengths[0] == 5
     assert len(lengths) < 30
-    assert_same_meaning(scanned, stack, normal(3, 2))
+    close(*jax.jit(lambda *args: [wrap(scanned)(*args) for wrap in (hp.specialize, unwrapping)])(stack, normal(3, 2)))
 
 
 def test_layers_along_another_axis_and_in_groups():

@@ -7,7 +7,7 @@ WORKERS ?= auto
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-flags test-long test-torch test-install lint bench gpt2 lora bench-lora clean
+.PHONY: demo test test-flags test-long test-torch test-install lint docs bench gpt2 lora bench-lora clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.fine_tune
@@ -36,6 +36,9 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
+
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.specialized
@@ -50,7 +53,7 @@ bench-lora: $(VENV)/has-torch
 	$(BIN)/python -m benchmarks.lora
 
 clean:
-	rm -rf .venv .venv-* dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-* dist site .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""A built wheel and a git URL both install, and run the README's example outside the checkout.
+"""A built wheel and a git URL both install, and run the README's examples outside the checkout.
 
 Building needs a package index, so this is `make test-install` and not part of `make test`.
 """
@@ -27,7 +27,7 @@ def test_the_installed_package_runs_the_readme(source, tmp_path):
         requirement = f"git+{ROOT.as_uri()}"
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
+    example = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL))
     script = f"{example}\nprint(hp.__file__)"
     output = python("-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).stdout
     assert output.splitlines()[-1] == str(site / "hijax_params" / "__init__.py")

@@ -58,32 +58,11 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def signature(name, function):
-    """As the reference writes it: without annotations, and with `...` for a default that is no plain value."""
-    parameters = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters.values()
-    plain = [
-        p.replace(annotation=p.empty, default=p.default if p.default is p.empty or is_literal(p.default) else ...)
-        for p in parameters
-        if p.name != "self"
-    ]
-    return name + str(inspect.Signature(plain)).replace("'", '"').replace("Ellipsis", "...")
-
-
-def is_literal(value):
-    return value is None or isinstance(value, bool | int | float | str | tuple)
-
-
 @pytest.mark.parametrize(
     "name", ["", *(f".{x}" for x in ("derived", "hooks", "constraints", "pruning", "nnx", "linen", "haiku", "testing"))]
 )
-def test_the_reference_has_every_public_name_with_its_signature(name):
-    module, sections = (
-        importlib.import_module(f"hijax_params{name}"),
-        (ROOT / "docs" / "reference.md").read_text("utf-8").split("\n## "),
-    )
-    (section,) = (text for text in sections if re.match(rf"\[?`hijax_params{name}`", text))
-    own = {key: x for key in module.__all__ if not inspect.ismodule(x := getattr(module, key))}
-    own = {key: x for key, x in own.items() if not name or x is not getattr(hp, key, None)}
-    is_type_only = {"Constraint", "Hook", "Lora", "OptimizerState", "Quantized"}.__contains__
-    wanted = [f"`{key if is_type_only(key) else signature(key, x)}`" for key, x in own.items()]
-    assert [text for text in wanted if text not in section] == []
+def test_the_reference_has_every_public_module_and_each_name_a_docstring(name):
+    assert f"::: hijax_params{name}\n" in (ROOT / "docs" / "reference.md").read_text("utf-8")
+    module = importlib.import_module(f"hijax_params{name}")
+    public = [getattr(module, key) for key in module.__all__]
+    assert [x for x in public if (inspect.isfunction(x) or inspect.isclass(x)) and not x.__doc__] == []

@@ -20,7 +20,7 @@ from .._param import Derived, Param
 from .._specialize.uses import Use, deciding, same_axes, uses_in
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ..derived._low_rank import WeightAxes
+from ..derived._lora import WeightAxes
 
 AxesLike = int | Sequence[int] | None
 

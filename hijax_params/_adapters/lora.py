@@ -17,8 +17,7 @@ from .._specialize.uses import Use
 from .._trees import frameworks, selection
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
-from ..derived._lora import adapter, initial_factors, key_for
-from ..derived._low_rank import Lora, WeightAxes
+from ..derived._lora import Lora, WeightAxes, adapter, initial_factors, key_for
 from .axes import Stated, agreed_use, is_table, traced_uses
 
 

@@ -16,8 +16,7 @@ from .._param import Derived
 from .._trees import frameworks
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ..derived._lora import adapter
-from ..derived._low_rank import Lora, gain
+from ..derived._lora import Lora, adapter, gain
 
 
 def without_adapters(tree: T) -> T:

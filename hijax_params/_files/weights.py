@@ -23,7 +23,7 @@ from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
 from .._trees.walk import unboxed
 from ..derived import Lora, Quantized
-from ..derived._low_rank import WeightAxes
+from ..derived._lora import WeightAxes
 from ..derived._merge import Merger
 from . import pytrees
 from .layout import Axes, Layout

@@ -17,7 +17,7 @@ import numpy as np
 
 from .._jax.sharding import Spec, explicit_spec, with_spec
 from .._jax.types import Shape
-from ..derived._low_rank import Lora, WeightAxes
+from ..derived._lora import Lora, WeightAxes
 from .moves import Cast, Move, Reshape, Transpose
 from .nodes import node, static
 from .products import Labelled, Product, widest

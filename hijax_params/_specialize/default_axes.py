@@ -8,7 +8,7 @@ from .._jax.equations import Body
 from .._param import Derived
 from .._trees import paths
 from .._trees.sites import Site
-from ..derived._low_rank import Lora, WeightAxes
+from ..derived._lora import Lora, WeightAxes
 from .uses import Use, deciding, same_axes, uses_in
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._jax.sharding import explicit_spec
 from .._jax.types import Shape
-from ..derived._low_rank import Lora, WeightAxes, gain
+from ..derived._lora import Lora, WeightAxes, gain
 from .adapted import Adapted, adapted
 from .moves import DynamicSlice, Move, Reshape, Transpose
 from .nodes import node

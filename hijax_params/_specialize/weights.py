@@ -18,7 +18,7 @@ from .._storage.compact import layout_of
 from .._trees import paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ..derived._low_rank import Lora
+from ..derived._lora import Lora
 from ..derived._quantize import Quantized
 from . import custom, report
 from .adapted import adapted

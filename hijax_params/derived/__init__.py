@@ -1,6 +1,6 @@
 """The built-in derived parameters. Each is `hp.Derived` with a function of its own, as a user could write it."""
 
-from ._low_rank import Lora
+from ._lora import Lora
 from ._merge import merge
 from ._quantize import Quantized, quantize
 from ._sets import orthogonal, positive_definite, simplex

@@ -18,7 +18,7 @@ from .._trees import frameworks, selection
 from .._trees import paths as _paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
-from ._low_rank import Lora
+from ._lora import Lora
 
 _MUCH = 0.1  # the relative error in an adapter's change from which on merging warns
 

@@ -22,7 +22,7 @@ from .._trees import frameworks, selection
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites, Where
 from ._codes import BYTE, Codes, Parts, codes_named, is_small_float
-from ._low_rank import Lora
+from ._lora import Lora
 
 _SCALE = jnp.bfloat16  # it has the range of float32 in half the bytes
 

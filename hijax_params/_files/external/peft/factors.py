@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ...._jax.types import Shape
-from ....derived._low_rank import WeightAxes
+from ....derived._lora import WeightAxes
 from ...weights import Weight
 
 

@@ -27,7 +27,7 @@ AxesLike = int | Sequence[int] | None
 
 @dataclasses.dataclass(frozen=True)
 class Stated:
-    """The arguments of `lora`."""
+    """The axes that the user has passed to `lora`. None means that an argument was left out."""
 
     in_axes: AxesLike
     stacked: AxesLike

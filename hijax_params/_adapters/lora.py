@@ -12,7 +12,7 @@ import numpy as np
 
 from .._jax.tracing import Tracer
 from .._jax.types import T
-from .._param import Derived, Param, like
+from .._param import Derived, Param, like, pattern_of
 from .._specialize.uses import Use
 from .._trees import frameworks, selection
 from .._trees.reading import Reader
@@ -36,8 +36,12 @@ def lora(
     """Return `tree` with each selected weight as `base + alpha / rank * a @ b`. Other leaves stay as they were.
 
     `base` is the weight, frozen. `a` (inputs by rank) is random and `b` (rank by outputs) is zero, so the model starts
-    equal to the base. Both are float32 or wider, and are sharded as the weight is. A pruned weight gets a further part,
-    `mask`, and keeps its zeros. So does any weight with a mask if its values are traced, as they cannot be looked at.
+    equal to the base. Both are float32 or wider, and are sharded as the weight is. It goes before or after
+    `hp.quantize`.
+
+    A weight that is pruned by now gets a further part, `mask`, and keeps its zeros. So does any weight with a mask if
+    its values are traced, as they cannot be looked at. The mask takes two bytes for each weight, and products with such
+    an adapter need the merged weight.
 
     Args:
         tree: the parameters, or only their shapes.
@@ -48,7 +52,8 @@ def lora(
         used_by: a function of the tree that returns the model's loss or its outputs. It is traced on plain arrays, and
             never run. A weight's inputs are the axes that a product sums over. Its layers are those that a loop, an
             index, `vmap` or a batch of products runs over. A weight is followed through any move and through arithmetic
-            with constants and other weights, but not through a sum with a whole array that is no weight.
+            with constants and other weights, but not through a sum with a whole array that is no weight. A table that
+            is read by a one-hot product counts as a matrix.
         alpha: `rank` by default.
         dora: also train the `length` of each output's weights, with the gradient that PEFT's DoRA has.
         in_axes: the weight's input axes, counted with those of the layers. Without `used_by` the default is all but
@@ -91,14 +96,14 @@ def lora(
 
 
 def _used(
-    sites: Sites[T], selected: list[Site], is_open: bool, model: Callable[[T], object]
+    sites: Sites[T], selected: list[Site], choose: bool, model: Callable[[T], object]
 ) -> tuple[list[Site], dict[Hashable, list[Use]]]:
-    """The weights to adapt, and their uses. If the choice `is_open`, the model makes it."""
+    """The weights to adapt, and their uses. With `choose`, they are those that `model` multiplies by."""
     # The weights that are not selected are traced too, as they tell the activations from the constants.
     owners = {owner for site in selected for owner in site.owners}
     others = [site for site in sites.weights if not site.is_tie and site not in owners]
-    uses = traced_uses(sites, [x for x in (others if is_open else selected + others) if np.ndim(x.leaf) > 1], model)
-    if not is_open:
+    uses = traced_uses(sites, [x for x in (others if choose else selected + others) if np.ndim(x.leaf) > 1], model)
+    if not choose:
         return selected, uses
     if not (chosen := [site for site in others if uses.get(site.view) and not is_table(uses[site.view])]):
         raise ValueError(
@@ -123,7 +128,14 @@ def _unpruned(site: Site, sites: Sites[T]) -> jax.Array | None:
         kept = _unpruned(Reader(sites).target(site), sites)
         return None if kept is None else site.leaf.fn.apply(kept.astype(jnp.float32)) != 0
     param = site.leaf
-    if not isinstance(param, Param) or param.mask is None or isinstance(like(param), jax.ShapeDtypeStruct):
+    if not isinstance(param, Param) or param.mask is None:
+        return None
+    if isinstance(like(param), jax.ShapeDtypeStruct):
+        if sum(size > 1 for size in np.shape(pattern_of(param))) > 1:  # a mask of layers or of rows only holds them
+            raise ValueError(
+                "this weight has a mask but no values, so its adapter cannot know which zeros to keep. Load the "
+                "weights first, or call hp.lora under jax.eval_shape if only the shapes of the result are needed."
+            )
         return None
     kept = jnp.where(param.mask, True, param.value != 0)
     return kept if isinstance(kept, Tracer) or not kept.all() else None

@@ -16,7 +16,7 @@ from .._param import Derived
 from .._trees import frameworks
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ..derived._lora import Lora, adapter, gain
+from ..derived._lora import Lora, adapter, gain, is_factor
 
 
 def without_adapters(tree: T) -> T:
@@ -97,8 +97,15 @@ def mix_adapters(trees: Sequence[T], weights: Sequence[ArrayLike] | jax.Array) -
             )
             shares = _if_equal(first.get(path), other.get(path), message, shares)
 
+    moving = set().union(*map(_following_adapters, all_sites))
+
     def mixed(site: Site) -> Derived:
         terms = [(shares[i], each[site.path].leaf) for i, each in enumerate(adapted) if site.path in each]
+        if site.path in moving and any("length" in term.parts for _, term in terms):
+            raise ValueError(
+                "this weight has DoRA and is tied to another adapted weight, so no one adapter has the sum of its "
+                "changes. Mix the merged weights instead, with hp.map on hp.merge of each tree."
+            )
         base = reader.part(site, "base") if site.path in adapted[0] else site
         formula, parts = _sum(terms, lambda: reader.value(base))
         return adapter(formula, base.leaf if isinstance(base.leaf, Derived) else base.param, parts)
@@ -107,15 +114,19 @@ def mix_adapters(trees: Sequence[T], weights: Sequence[ArrayLike] | jax.Array) -
     return frameworks.linked(sites.map(mixed, [x for x in (*sites.derived, *sites.parameters) if x.path in paths]))
 
 
+def _following_adapters(sites: Sites[T]) -> set[str]:
+    """The paths of the weights that a tie makes depend on another weight's adapter."""
+    reader = Reader(sites)
+    return {_bare_path(x) for x in sites.derived if x.is_tie and any(map(is_factor, reader.sources(x)))}
+
+
 def _base_by_path(sites: Sites[T]) -> dict[str, object]:
     """The numbers, functions and ties of a tree, without those of its adapters."""
     found: dict[str, object] = {}
     for site in (*sites.parameters, *sites.derived):
-        owner = site.owner and site.owner.leaf
-        is_factor = owner is not None and isinstance(owner.fn, Lora) and site.leaf is not owner.parts["base"]
         if site.is_tie:
             found[_bare_path(site)] = site.tied_to, site.leaf.fn.fn
-        elif site.is_parameter and not is_factor:
+        elif site.is_parameter and not is_factor(site):
             found[_bare_path(site)] = site.param.value
         elif not (site.is_parameter or isinstance(site.leaf.fn, Lora)):
             found[_bare_path(site)] = site.leaf.fn
@@ -158,7 +169,8 @@ def _sum(terms: list[tuple[jax.Array, Derived]], base: Callable[[], jax.Array]) 
         ups.append((scale * axes.layers_first(parts["b"])).astype(parts["b"].dtype))
     a, b = jnp.concatenate(downs, -1), jnp.concatenate(ups, -2)
     formula = dataclasses.replace(first.fn, alpha=float(a.shape[-1]))
-    parts = {"a": axes.layers_back(a), "b": axes.layers_back(gain(b, total).astype(b.dtype) if has_dora else b)}
+    total = jnp.where(total == 0, 2.0**-30, total)  # `b` is divided by it, and this much of the base is below rounding
+    parts = {"a": axes.layers_back(a), "b": axes.layers_back((b / total).astype(b.dtype))}
     if has_dora:
         norm = formula.starting_length(base=base(), **parts, **mask)
         parts["length"] = (axes.as_length(total, shape) * norm).astype(norm.dtype)

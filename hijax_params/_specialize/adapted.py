@@ -1,4 +1,4 @@
-"""A weight plus a low-rank change. The operand goes through one factor and then the other, and they never meet.
+"""A weight plus a low-rank change. A product multiplies its operand by one factor and then by the other.
 
 Both factors are parts in the sense of `moves`, with the rank as one more axis: the change is `(a * b).sum(-1)`. So
 nothing here depends on which axes are inputs, outputs or layers. On a pruned weight the change has a mask. It then has
@@ -21,7 +21,7 @@ from ..derived._lora import Lora, WeightAxes
 from .moves import Cast, Move, Reshape, Transpose
 from .nodes import node, static
 from .products import Labelled, Product, widest
-from .structure import Structure, Value, dense, moved, moved_anyhow, multiplied, trained_layers
+from .structure import Structure, Value, dense, moved, moved_or_computed, multiplied, trained_layers
 
 _RANK = -1  # the label of the factors' last axis
 
@@ -55,8 +55,8 @@ class Adapted(Structure):
             return None
         if isinstance(move, Cast):  # the factors keep their precision
             return dataclasses.replace(self, base=base)
-        mask = None if self.mask is None else moved_anyhow(self.mask, move)
-        return Adapted(base, moved_anyhow(self.a, for_a), moved_anyhow(self.b, for_b), self.scale, mask)
+        mask = None if self.mask is None else moved_or_computed(self.mask, move)
+        return Adapted(base, moved_or_computed(self.a, for_a), moved_or_computed(self.b, for_b), self.scale, mask)
 
     def trained_layers(self) -> list[np.ndarray]:
         return trained_layers(self.shape[0], self.base, self.a, self.b)
@@ -69,7 +69,7 @@ class Adapted(Structure):
         return None if base is None else change.added_to(base, product, other)
 
     def _masked_product(self, product: Product, other: jax.Array) -> jax.Array | None:
-        """The merged weight costs least. But 16 bits would round it, so there the change has a product of its own."""
+        """None in 32 bits, where merging costs least. In 16 bits that would round the change, which stays apart."""
         weight = jax.eval_shape(dense, self.base)
         if weight.dtype.itemsize >= 4 or (base := multiplied(self.base, product, other)) is None:
             return None
@@ -104,7 +104,7 @@ class _Change:
         return _sum(base, with_spec(change, product.spec, other, self.a, self.b))
 
     def _axes(self, factor: jax.Array) -> tuple[int, ...]:
-        """Those of the weight that `factor` has."""
+        """The axes of the weight along which `factor` has the full size."""
         return tuple(axis for axis, size in enumerate(self.shape) if factor.shape[axis] == size)
 
     def _labelled(self, factor: jax.Array) -> Labelled:
@@ -126,7 +126,7 @@ class _Change:
         return product.times(narrow._replace(array=self.scale * narrow.array), second, result, dtype).ordered(result)
 
     def _mixer(self, features: int) -> int | None:
-        """Which factor of a kernel varies along the axis `features` alone, while the other does not."""
+        """Which factor of a kernel, 0 or 1, is just a matrix from the rank to the axis `features`, if either is."""
         varying = [{axis for axis in self._axes(factor) if self.shape[axis] > 1} for factor in (self.a, self.b)]
         return next((i for i in (0, 1) if varying[i] <= {features} and features not in varying[1 - i]), None)
 
@@ -169,12 +169,13 @@ def adapted(formula: Lora, a: Value, b: Value, base: Value, mask: Value | None =
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _as_parts(axes: WeightAxes, shape: Shape, a: Value, b: Value) -> tuple[Value, Value]:
+    """The stored factors, which are matrices, with the axes of a weight of this shape and then the rank."""
     *layers, rows, columns = axes.order_in(len(a.shape))
 
     def spread(factor: Value, side: tuple[int, ...], along: int, rank: int) -> Value:
         order = (*axes.layers, *side, *(axis for axis in range(len(shape)) if axis not in (*axes.layers, *side)))
         sizes = (shape[axis] if axis in (*axes.layers, *side) else 1 for axis in order)
         split, back = Reshape((*sizes, factor.shape[rank])), Transpose((*np.argsort(order).tolist(), len(shape)))
-        return functools.reduce(moved_anyhow, (Transpose((*layers, along, rank)), split, back), factor)
+        return functools.reduce(moved_or_computed, (Transpose((*layers, along, rank)), split, back), factor)
 
     return spread(a, axes.inputs, rows, columns), spread(b, axes.outputs, columns, rows)

@@ -1,6 +1,6 @@
-"""A user's own Derived, through the members of its function that `Derived` describes.
+"""A user's own Derived as a structure, which calls the `take`, `matmul` and `rmatmul` of its function.
 
-They are run by the interpreter too, so a part that is adapted or quantized stays cheap inside them.
+The interpreter runs those too, so a part that is adapted or quantized stays cheap inside them.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from .._jax.tracing import Tracer
 from .._jax.types import Shape
 from .._param import Derived, Param
 from .._rules.formula import Formula, Function
-from .entries import Layers, Shard
+from .body_moves import Layers, Shard
 from .frozen import Frozen, Gather
 from .interpreter import call, computed, tracked
 from .moves import Cast, Move, Take, Transpose, Vary

@@ -6,7 +6,6 @@ of a custom derivative is Python that runs later, when a value of the finished t
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -32,17 +31,16 @@ def _all_equations(jaxpr: Jaxpr, seen: set[int]) -> Iterator[JaxprEqn]:
                 yield from _all_equations(inner, seen)
 
 
-def may_differentiate(jaxpr: Jaxpr) -> bool:
-    """A cheap first test. JAX names the equations of a derivative, but that of a scalar's identity has none."""
-    if any("jvp(" in str(equation.source_info.name_stack) for equation in _all_equations(jaxpr, set())):
-        return True
-    read = {id(var) for equation in jaxpr.eqns for var in equation.invars}
-    return any(id(var) not in read and not getattr(var.aval, "shape", ()) for var in jaxpr.invars)
-
-
 @jax.tree_util.register_pytree_node_class
 class _Watched(ArrayLike):
-    """An array in a pytree node, which JAX rebuilds around a tracer of its own to differentiate with respect to it."""
+    """An array in a pytree node, which JAX rebuilds around a tracer of its own to differentiate with respect to it.
+
+    The function must run as it did on arrays, so this passes for one in `isinstance`, and `w *= 2` gives a new array.
+    """
+
+    __class__ = jax.Array  # type: ignore[assignment]
+    __iadd__, __isub__ = ArrayLike.__add__, ArrayLike.__sub__
+    __imul__, __itruediv__ = ArrayLike.__mul__, ArrayLike.__truediv__
 
     def __init__(self, array: jax.Array, note: Callable[[], None]) -> None:
         self._array, self._note = array, note
@@ -71,19 +69,32 @@ class _Watched(ArrayLike):
 accept_as_operand(_Watched)
 
 
-def differentiates(function: Callable[..., object], types: Sequence[object], watched: Sequence[bool]) -> bool:
-    """Whether `function`, on arrays of these types, takes a derivative with respect to one that is `watched`."""
+def weight_derivative(
+    jaxpr: Jaxpr, function: Callable[..., object], types: Sequence[object], watched: Sequence[bool]
+) -> str:
+    """Why `function`, whose program is `jaxpr`, counts as differentiating an operand that is `watched`, or "".
+
+    It is traced a second time to find out, but only if the program has a sign of a derivative. JAX names the equations
+    of one. The derivative of the identity has no equations, and leaves its weight unread.
+    """
+    has_derivative = any("jvp(" in str(each.source_info.name_stack) for each in _all_equations(jaxpr, set()))
+    read = {id(var) for equation in jaxpr.eqns for var in equation.invars}
+    if not has_derivative and read.issuperset(map(id, jaxpr.invars)):
+        return ""
     found = []
 
     def note() -> None:
-        found.append(True)
+        found.append("the function differentiates its weights")
 
     def run(*arrays: jax.Array) -> None:
-        with contextlib.suppress(Exception):  # it has run on arrays, so only code that refuses a node can fail
-            function(*(_Watched(x, note) if is_watched else x for x, is_watched in zip(arrays, watched, strict=True)))
+        function(*(_Watched(x, note) if is_watched else x for x, is_watched in zip(arrays, watched, strict=True)))
 
-    jax.eval_shape(run, *types)
-    return bool(found)
+    try:
+        jax.eval_shape(run, *types)
+    except Exception:  # it has run on arrays, so some of its code refuses a node, and what follows that is not known
+        if has_derivative:
+            found.append("the function takes a derivative, which may be with respect to its weights")
+    return found[0] if found else ""
 
 
 def stale_closure(program: Program[Any]) -> JaxprEqn | None:
@@ -95,7 +106,10 @@ def stale_closure(program: Program[Any]) -> JaxprEqn | None:
 
 
 def _closes_over(equation: JaxprEqn, trace: object) -> bool:
-    """Traces the rule. What it closes over comes first among the operands, and JAX refuses a derivative for that."""
+    """Whether the rule of `equation` holds a value of `trace`. It is traced to find out.
+
+    Only the last operand is differentiated. What a rule closes over comes first, and JAX refuses a derivative for that.
+    """
 
     def both_passes(*operands: jax.Array) -> None:
         last = max(i for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.inexact))

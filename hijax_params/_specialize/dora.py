@@ -20,12 +20,12 @@ from .moves import DynamicSlice, Move, Reshape, Transpose
 from .nodes import node
 from .products import widest
 from .scaled import Scaled
-from .structure import Structure, Value, dense, moved_anyhow, trained_layers
+from .structure import Structure, Value, dense, moved_or_computed, trained_layers
 
 
 @node
 class Gain(Structure):
-    """The two stay apart until a product needs them, so that the layers in which `length` is held are still known."""
+    """`length / norm`. The division is deferred, so that the layers in which `length` is held are still known."""
 
     length: Value
     norm: jax.Array
@@ -42,7 +42,7 @@ class Gain(Structure):
         return gain(dense(self.length).astype(self.norm.dtype), self.norm)
 
     def moved(self, move: Move) -> Gain:
-        return Gain(moved_anyhow(self.length, move), move.on(self.norm))
+        return Gain(moved_or_computed(self.length, move), move.on(self.norm))
 
     def trained_layers(self) -> list[np.ndarray]:
         return trained_layers(self.shape[0], self.length)
@@ -58,14 +58,15 @@ def dora(formula: Lora, length: Value, **parts: Value) -> Scaled:
         Transpose(tuple(np.argsort(order).tolist())),
     )
     norms = _norms(axes, jax.lax.stop_gradient(direction))
-    return Scaled(direction, Gain(functools.reduce(moved_anyhow, moves, length), norms))
+    return Scaled(direction, Gain(functools.reduce(moved_or_computed, moves, length), norms))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _norms(axes: WeightAxes, weight: Adapted) -> jax.Array:
     """With size 1 along the inputs. A stack is taken one layer at a time, so that no wide copy of it is made."""
     if not axes.layers or explicit_spec(jax.eval_shape(dense, weight))[axes.layers[0]]:
-        # XLA would merge all the weights of a model before it sums any. It moves nothing out of a `cond`.
+        # XLA would build the merged weights of the whole model before it takes any norm. It moves nothing out of a
+        # `cond`, so this one only keeps each merged weight beside its norm.
         norms = functools.partial(_norms_at_once, axes, weight)
         undefined = functools.partial(jax.lax.full_like, jax.eval_shape(norms), jnp.nan)
         return jax.lax.cond(jnp.isnan(dense(weight.a)).any(), undefined, norms)

@@ -1,6 +1,6 @@
 """A weight that does not train. It has no derivative, and no copy of it is kept for the backward pass.
 
-Its moves wait until a product needs it. The backward pass of that product makes them again.
+Its moves are deferred until a product needs the weight. The backward pass of that product makes them again.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from .._jax.linear import linear_map
 from .._jax.sharding import explicit_spec
 from .._jax.tracing import Tracer
 from .._jax.types import Shape
-from .entries import Entry, Layers
+from .body_moves import IntoBody, Layers
 from .moves import Cast, DynamicSlice, Move, Reshape, StopGradient, Transpose
 from .nodes import node, static
 from .products import Product
@@ -24,9 +24,9 @@ from .structure import Structure, Value, dense
 
 @node
 class Frozen(Structure):
-    source: Value  # through which no derivative passes
+    source: Value  # an array that has been through `stop_gradient`, or a structure of such arrays
     moves: tuple[Move, ...] = ()
-    casts: tuple[Cast, ...] = ()  # they come last, when the least is left to cast
+    casts: tuple[Cast, ...] = ()  # they are made after the moves, when the least is left to cast
 
     @classmethod
     def of(cls, array: jax.Array) -> Frozen:
@@ -48,14 +48,14 @@ class Frozen(Structure):
             return self
         if isinstance(move, Cast):
             return dataclasses.replace(self, casts=(*self.casts, move))
-        # A product takes a transpose for free, while codes would be copied and then decoded across their blocks.
+        # A transpose is always deferred. It is free in a product, while transposed codes would be a copy.
         if not isinstance(move, Transpose) and (source := self._source_after(move)) is not None:
             return Frozen(source, (), self.casts)
-        if not isinstance(move, Entry):
+        if not isinstance(move, IntoBody):
             return dataclasses.replace(self, moves=(*self.moves, move))
         if isinstance(self.source, Structure):
             return None
-        array = Frozen(self.source, self.moves).dense()  # now, and not once for each layer
+        array = Frozen(self.source, self.moves).dense()  # the deferred moves are made before the loop
         # A part of the stack would be a copy, so each layer reads the stack itself. See DynamicSlice for small floats.
         if isinstance(move, Layers) and (move.stop - move.start < len(array) or array.dtype.itemsize == 1):
             return Frozen(array, (DynamicSlice(0, move.index, 1), Reshape(array.shape[1:])), self.casts)
@@ -77,6 +77,8 @@ class Frozen(Structure):
 
 @dataclasses.dataclass(frozen=True)
 class _Times:
+    """The function for `linear_map`. It gets the leaves of a Frozen and of a Product, whose structure it holds."""
+
     treedef: jax.tree_util.PyTreeDef
 
     def __call__(self, other: jax.Array, *leaves: jax.Array, follow: bool = False) -> jax.Array:

@@ -1,7 +1,9 @@
 """Running a jaxpr in which some values are structures.
 
-An equation with a structure among its operands, or a linear solve in it, goes to the rule for its primitive. If there
-is none, or it returns None, the operands are computed, so nothing that an equation does can be bypassed by accident.
+An equation with a structure among its operands goes to the rule for its primitive. If there is no rule, or it returns
+None, the operands are computed and the equation runs as it is. So no equation is bypassed by accident.
+
+A *slot* is the value of a variable while the program runs: an array, or a `Tracked` structure.
 """
 
 from __future__ import annotations
@@ -26,13 +28,13 @@ class Tracked:
     """A structure in a running program, and the path of the weight that it came from."""
 
     def __init__(self, structure: Structure, path: str, compute: Callable[[JaxprEqn | None], jax.Array] | None = None):
-        """`compute` makes the array from that of an earlier value, which is then computed only once for both."""
+        """If given, `compute` makes the array from the arrays of earlier slots, so that no weight is built twice."""
         self.structure, self.path, self.trace = structure, path, current_trace()
         self.array: jax.Array | None = None
         self._compute = compute
 
     def array_for(self, reader: JaxprEqn | None) -> jax.Array:
-        """The array. It is made once and in this value's own trace, so before any loop that `reader` is in."""
+        """The array, for the equation `reader`. It is made once, in this slot's own trace, and so outside any loop."""
         if self._compute is None and not self.structure.is_free:
             report.fell_back(self.path, self.structure, reader)
         if self.array is None:
@@ -63,7 +65,7 @@ def untracked(slot: Slot) -> Value:
 
 
 def arrays(slots: Sequence[Slot], reader: JaxprEqn | None) -> list[jax.Array]:
-    """As `computed`, for the sources of a value that is being computed. Only that value's own dtype rounds."""
+    """As `computed`, but no rounding is reported. That is left to the slot that is computed from these."""
     return [x.array_for(reader) if isinstance(x, Tracked) else x for x in slots]
 
 
@@ -105,14 +107,14 @@ def _results(equation: JaxprEqn, operands: list[Slot]) -> Sequence[Slot]:
 
 
 def type_of(slot: Slot) -> jax.ShapeDtypeStruct:
-    with report.recording():  # into nothing, as finding a type computes no weight
+    with report.muted():  # finding a type computes no weight
         return jax.eval_shape(dense, untracked(slot))
 
 
 class Program(Generic[T]):
     """`function(*operands)`, traced with arrays in the place of the structures.
 
-    Only those are arguments of the trace, so that all else reaches `function`, and comes back from it, as it is.
+    Only those arrays are arguments of the trace. All other operands and results pass through untouched.
 
     With `as_constants`, the function gets the computed weights instead, which outlive the trace. They are found again
     among the program's constants, so `jit` drops each one that the rules make needless.
@@ -120,7 +122,7 @@ class Program(Generic[T]):
 
     def __init__(self, function: Callable[..., T], operands: Sequence[Slot], *, as_constants: bool = False) -> None:
         slots = {i: x for i, x in enumerate(operands) if isinstance(x, Tracked)}
-        with report.recording():
+        with report.muted():
             constants = {i: slot.structure.dense() for i, slot in slots.items() if as_constants}
         self._arguments = {} if as_constants else slots
 
@@ -151,4 +153,5 @@ class Program(Generic[T]):
 
 
 def call(function: Callable[..., T], operands: Sequence[Slot], finish: Callable[[list[Slot]], Any] = list) -> T:
+    """Run a function that is written for arrays on slots."""
     return Program(function, operands).run(finish)

@@ -1,7 +1,8 @@
 """`jit`: a compiled function that leaves out of its program each result that is one of its arguments.
 
-The program takes and returns flat lists of arrays. It is chosen by the tree structure of the arguments alone, which is
-cheap. JAX traces it again for new shapes or settings, and it then checks that its plan still holds.
+A *plan* says which results those are. A *program* is the compiled function for one plan, on flat lists of arrays. It is
+chosen by the tree structure of the arguments alone, which is cheap. When JAX traces it again for new shapes or
+settings, it checks that its plan still holds.
 
 Only arrays are handed back. Params and all other nodes are built anew, as by `jax.jit`: they can be assigned to, and an
 assignment to the result must not reach the argument.
@@ -200,7 +201,7 @@ class _Function:
         return action(program, _flatten(marked)[0])
 
     def plan(self, call: Call, count: int, traced: frozenset[int]) -> _Plan:
-        """Of the `count` leaves, those at `traced` are never handed back, as `hold` changes their derivatives."""
+        """Of the `count` leaves, the tracers at `traced` are not handed back: `hold` changes their derivatives."""
         stage = self.whole.trace(*call[0], **call[1])
         captured = len(stage.jaxpr.in_avals) - count  # tracers that the function closes over come first
         free, sources = set(range(count)) - traced, []
@@ -250,6 +251,8 @@ class _Program:
 
         is_donated = function.donated.map(lambda _: True, ((False,) * len(args), dict.fromkeys(kwargs, False)))
         donated = set(np.flatnonzero(_for_each_leaf(is_donated, in_tree)).tolist()) - set(unchanged.values())
+        if donated and unchanged:  # so that JAX refuses to donate a buffer that is also to be handed back
+            options["keep_unused"] = True
         program.__name__ = program.__qualname__ = function.name
         self._jitted = jax.jit(program, donate_argnums=sorted(donated), **options)
 
@@ -269,7 +272,7 @@ class _Program:
         return self._unflatten(self._in_order([*computed, *unchanged]))
 
     def _unflatten(self, leaves: Sequence[jax.Array]) -> Any:
-        """As `jax.jit` does: the first concrete result shows its structure in the quicker registry."""
+        """The first concrete result is flattened with `_REGISTRY`, whose structure then rebuilds later ones faster."""
         if any(issubclass(kind, Tracer) for kind in set(map(type, leaves))):
             return self._out_tree.unflatten(leaves)
         if self._quick_out_tree is not None:

@@ -1,4 +1,4 @@
-"""The operators of a weight that has a structure. Each is a program of one operation, which the interpreter runs."""
+"""`x @ w`, `w @ x` and `w[ids]` outside `specialize`. Each is a program of one operation for the interpreter."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _compiled = jax.jit(_interpreted, static_argnums=0, inline=True)  # so that a ca
 
 
 def _applied(operation: Operation, weight: Param | Derived, operand: jax.Array) -> jax.Array:
-    with report.recording():  # into nothing, as this weight is no argument of a function that is being explained
+    with report.muted():  # this weight is no argument of a function that is being explained
         value = untracked(slot_of(weight))
         if not isinstance(value, Structure):
             return operation(value, operand)

@@ -1,4 +1,7 @@
-"""Codes and scales, which follow each move that leaves their blocks whole. They are the source of a Frozen."""
+"""A quantized weight as a structure. Its codes and scales follow each move that leaves their blocks whole.
+
+It is always the source of a Frozen, which defers the other moves and does the products.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,11 @@ import jax.numpy as jnp
 
 from .._jax.types import Shape
 from ..derived._quantize import Quantized
-from .entries import Shard
+from .body_moves import Shard
 from .frozen import Frozen
 from .moves import Move, Take
-from .structure import Structure, Value, dense, moved_anyhow, node, static
+from .nodes import node, static
+from .structure import Structure, Value, dense, moved_or_computed
 
 
 @node
@@ -42,7 +46,7 @@ class Blocks(Structure):
         for name, part in self.parts.items():
             if axis is None or (its_move := move.for_part(shape, part.shape)) is None:
                 return None
-            parts[name] = moved_anyhow(part, its_move)
+            parts[name] = moved_or_computed(part, its_move)
         assert axis is not None
         return Blocks(parts, dataclasses.replace(self.formula, axis=axis - len(move.shape(shape))))
 
@@ -52,7 +56,7 @@ class Blocks(Structure):
 
         def taken(name: str) -> jax.Array:
             ids = move.ids // (per_entry if name == "codes" else self.formula.block)
-            return dense(moved_anyhow(self.parts[name], dataclasses.replace(move, ids=ids)))[..., None]
+            return dense(moved_or_computed(self.parts[name], dataclasses.replace(move, ids=ids)))[..., None]
 
         formula = dataclasses.replace(self.formula, block=per_entry, axis=-1, is_odd=False, padding=0)
         values = formula(**{name: taken(name) for name in self.parts})

@@ -16,7 +16,9 @@ from .structure import Structure, Value
 
 
 @dataclasses.dataclass
-class Fate:
+class Outcome:
+    """What happened to one weight. The dicts are ordered sets of phrases."""
+
     kind: str
     cheap: dict[str, None] = dataclasses.field(default_factory=dict)
     dense: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -27,31 +29,35 @@ class Fate:
         return "; ".join([self.kind, *(f"{label} {', '.join(x)}" for label, x in uses.items() if x)])
 
 
-_FATES = contextvars.ContextVar[dict[str, Fate] | None]("fates", default=None)
+_OUTCOMES = contextvars.ContextVar[dict[str, Outcome] | None]("outcomes", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[str, Fate]]:
-    fates: dict[str, Fate] = {}
-    token = _FATES.set(fates)
+def recording() -> Iterator[dict[str, Outcome]]:
+    """Collect the outcomes, by path, of the weights that are read inside the block."""
+    outcomes: dict[str, Outcome] = {}
+    token = _OUTCOMES.set(outcomes)
     try:
-        yield fates
+        yield outcomes
     finally:
-        _FATES.reset(token)
+        _OUTCOMES.reset(token)
 
 
-def _fate(path: str) -> Fate | None:
-    return (_FATES.get() or {}).get(path)
+muted = recording  # for a block whose reports are to be thrown away
+
+
+def _outcome(path: str) -> Outcome | None:
+    return (_OUTCOMES.get() or {}).get(path)
 
 
 def found(path: str, kind: str, dense_because: str = "") -> None:
-    if (fates := _FATES.get()) is not None:
-        fates[path] = Fate(kind, dense={f"because {dense_because}": None} if dense_because else {})
+    if (outcomes := _OUTCOMES.get()) is not None:
+        outcomes[path] = Outcome(kind, dense={f"because {dense_because}": None} if dense_because else {})
 
 
 def made_cheap(path: str, operation: str) -> None:
-    if fate := _fate(path):
-        fate.cheap[operation] = None
+    if outcome := _outcome(path):
+        outcome.cheap[operation] = None
 
 
 def where(reader: JaxprEqn | None) -> str:
@@ -68,30 +74,32 @@ def _largest(structure: Structure) -> Structure:
 
 
 def fell_back(path: str, structure: Structure, reader: JaxprEqn | None) -> None:
-    if fate := _fate(path):
-        fate.dense[f"{list(_largest(structure).shape)} {where(reader)}"] = None
+    if outcome := _outcome(path):
+        outcome.dense[f"{list(_largest(structure).shape)} {where(reader)}"] = None
 
 
 def not_rewritten(path: str, reason: str) -> None:
-    if fate := _fate(path):
-        fate.dense[f"because {reason}"] = None
+    if outcome := _outcome(path):
+        outcome.dense[f"because {reason}"] = None
 
 
 def used(path: str, piece: Value, reader: JaxprEqn) -> None:
-    """A rule has used a `piece` of a weight, which is a fallback if more than that piece is built for it."""
+    """Note that a rule has used a `piece` of a weight. That is a fallback if it builds more than the piece."""
     if isinstance(piece, Structure) and _largest(piece) is not piece:
         fell_back(path, piece, reader)
 
 
 def merged(path: str, structure: Structure, dtype: np.dtype, reader: JaxprEqn | None) -> None:
-    """A structure has become an array of `dtype`."""
-    if (fate := _fate(path)) and dtype.itemsize < 4 and any(inner.is_adapter for inner in structure.with_inner()):
-        fate.rounded[f"to {dtype} {where(reader)}"] = None
+    """Note that a structure has become an array of `dtype`, which may have rounded an adapter's change."""
+    if (outcome := _outcome(path)) and dtype.itemsize < 4 and any(inner.is_adapter for inner in structure.with_inner()):
+        outcome.rounded[f"to {dtype} {where(reader)}"] = None
 
 
-def rounding_warning(fates: dict[str, Fate]) -> str:
+def rounding_warning(outcomes: dict[str, Outcome]) -> str:
     """The message if an adapter was merged in 16 bits, or an empty string."""
-    rounded = [f"{path!r} {next(iter(fate.rounded))}" for path, fate in _by_path(fates).items() if fate.rounded]
+    rounded = [
+        f"{path!r} {next(iter(outcome.rounded))}" for path, outcome in _by_path(outcomes).items() if outcome.rounded
+    ]
     if not rounded:
         return ""
     others = f", and {len(rounded) - 1} more" if len(rounded) > 1 else ""
@@ -102,15 +110,15 @@ def rounding_warning(fates: dict[str, Fate]) -> str:
     )
 
 
-def _by_path(fates: dict[str, Fate]) -> dict[str, Fate]:
+def _by_path(outcomes: dict[str, Outcome]) -> dict[str, Outcome]:
     """Each path starts with its argument, which is left out if it is the same for all."""
-    is_one_argument = len({path.partition("/")[0] for path in fates}) == 1 and all("/" in path for path in fates)
-    return {path.partition("/")[2] if is_one_argument else path: fates[path] for path in sorted(fates)}
+    is_one_argument = len({path.partition("/")[0] for path in outcomes}) == 1 and all("/" in path for path in outcomes)
+    return {path.partition("/")[2] if is_one_argument else path: outcomes[path] for path in sorted(outcomes)}
 
 
-def text(fates: dict[str, Fate]) -> str:
+def text(outcomes: dict[str, Outcome]) -> str:
     """A line for each weight."""
-    if not fates:
+    if not outcomes:
         return "Nothing to specialize: no argument has a frozen, masked or derived parameter."
-    rows = _by_path(fates)
-    return "\n".join(f"{path:{max(map(len, rows))}}  {fate}" for path, fate in rows.items())
+    rows = _by_path(outcomes)
+    return "\n".join(f"{path:{max(map(len, rows))}}  {outcome}" for path, outcome in rows.items())

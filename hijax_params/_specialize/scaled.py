@@ -14,7 +14,7 @@ from .._jax.types import Shape
 from .moves import Cast, Move
 from .nodes import node
 from .products import Labelled, Labels, Product, widest
-from .structure import Structure, Value, dense, moved, moved_anyhow, multiplied, trained_layers
+from .structure import Structure, Value, dense, moved, moved_or_computed, multiplied, trained_layers
 
 
 def has_wide_range(dtype: np.dtype) -> bool:
@@ -47,7 +47,7 @@ class Scaled(Structure):
             return None
         if isinstance(move, Cast):  # the factor keeps its precision
             return Scaled(base, self.factor) if has_wide_range(move.dtype) else None
-        return Scaled(base, moved_anyhow(self.factor, for_factor))
+        return Scaled(base, moved_or_computed(self.factor, for_factor))
 
     def product(self, product: Product, other: jax.Array) -> jax.Array | None:
         factor = dense(self.factor)
@@ -68,7 +68,7 @@ class Scaled(Structure):
 
 
 def _labels(product: Product) -> tuple[Labels, Labels]:
-    """Those of the other operand and of the result. Of a convolution's kernel, only the output features are in one."""
+    """The labels of the other operand and of the result. A convolution labels only the result's features."""
     if product.has_labels:
         return product.labels[1:]
     if not (product.is_convolution and product.position == 1):

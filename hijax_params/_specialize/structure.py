@@ -15,8 +15,6 @@ import numpy as np
 
 from .._jax.types import Shape
 from .moves import Move
-from .nodes import node as node
-from .nodes import static as static
 from .products import Product
 
 
@@ -43,7 +41,7 @@ class Structure(abc.ABC):
 
     @property
     def is_free(self) -> bool:
-        """Whether nothing is lost by using `dense()`."""
+        """Whether `dense()` saves as much as any rule would, so that `explain` does not report it."""
         return False
 
     @property
@@ -74,12 +72,13 @@ def multiplied(value: Value, product: Product, other: jax.Array) -> jax.Array | 
     return value.product(product, other) if isinstance(value, Structure) else product(value, other)
 
 
-def moved_anyhow(value: Value, move: Move) -> Value:
-    """As `moved`, for a part that is small enough to be computed if it has no other way."""
+def moved_or_computed(value: Value, move: Move) -> Value:
+    """As `moved`, but a structure that cannot follow the move is computed first. It is meant for small parts."""
     result = moved(value, move)
     return move.on(dense(value)) if result is None else result
 
 
 def trained_layers(length: int, *parts: Value) -> list[np.ndarray]:
+    """`Structure.trained_layers` of all the parts that are stacks of `length` layers."""
     stacks = (part for part in parts if isinstance(part, Structure) and part.shape[:1] == (length,))
     return [layers for stack in stacks for layers in stack.trained_layers()]

@@ -1,4 +1,7 @@
-"""The transform itself: from a function's arguments to structures, and from a model's state back to its boxes."""
+"""`specialize`: it reads a function's arguments as structures, traces the function, and runs the interpreter on it.
+
+A *box* is a framework's mutable variable, such as an NNX statistic. An assignment to one reaches the caller.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +41,20 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
     still right. Differentiate the result, as in `jax.grad(hp.specialize(loss))`. If `fn` itself differentiates a weight
     that has rules, it is called on the arguments as they are, so the rules hold and nothing is saved.
 
+    These get the dense weight:
+
+    - a custom derivative, a Pallas kernel, or a `jit` with its own shardings;
+    - a reshape that merges an adapter's inputs with its outputs, and a grouped convolution with an adapter;
+    - a lookup of whole matrices, such as `experts[ids]`, for the matrices that it picks;
+    - any arithmetic on a weight in float16;
+    - a Param with a dynamic mask or ref storage, a frozen one with a hook, and a compact one with your own hook or
+      constraint.
+
+    Every weight is dense if a custom derivative closes over a value that `fn` computed, so pass that value to it as an
+    argument. If a differentiated loop calls the model many times, put the loop inside `fn`, as jax 0.12 otherwise keeps
+    a copy of each weight for each iteration. `jax.experimental.jet` raises on a product with a frozen weight. If
+    `jax.tree.map` has made a compact table's unused entries infinite, as `1 / w` does, a product may give NaN.
+
     Args:
         fn: a function of any trees. Only the weights in its arguments are specialized, and not those it closes over.
 
@@ -62,9 +79,9 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
 
     @functools.wraps(fn, updated=())
     def specialized(*args: object, **kwargs: object) -> T:
-        with report.recording() as fates:
+        with report.recording() as outcomes:
             result, changes = _run(fn, args, kwargs)
-        if message := report.rounding_warning(fates):
+        if message := report.rounding_warning(outcomes):
             warnings.warn(message, stacklevel=2)
         for site, plain in changes.items():
             box_for(site.node).assign(site.node, plain)  # type: ignore[union-attr]
@@ -73,18 +90,19 @@ def specialize(fn: Callable[..., T]) -> Specialized[T]:
     def explain(*args: object, **kwargs: object) -> None:
         leaves, treedef = jax.tree.flatten((args, kwargs))
 
-        def rehearse(arrays: dict[int, jax.Array]) -> None:
+        def run(arrays: dict[int, jax.Array]) -> None:
             _run(fn, *treedef.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-        with report.recording() as fates:
-            jax.eval_shape(rehearse, {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)})
-        print(report.text(fates))
+        with report.recording() as outcomes:
+            jax.eval_shape(run, {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)})
+        print(report.text(outcomes))
 
     specialized.explain = explain  # type: ignore[attr-defined]
     return cast(Specialized[T], specialized)
 
 
 def _ruled(sites: Sites[object]) -> list[Site]:
+    """The Params and Derived of a tree, each at the first of its places."""
     first: dict[Hashable, Site] = {}
     for site in sites.weights:
         if isinstance(site.leaf, Param | Derived):
@@ -93,6 +111,7 @@ def _ruled(sites: Sites[object]) -> list[Site]:
 
 
 def _plain(site: Site) -> object | None:
+    """A copy of the box at `site` that holds ordinary arrays, or None if there is no box."""
     box = None if site.is_parameter else box_for(site.node)
     return box and box.plain(site.node)
 
@@ -128,10 +147,9 @@ def _run(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, obje
         return result, {identity: box for identity, box in new.items() if not _is_same(box, boxes[identity][1])}
 
     program = Program(on_arrays, list(weights.values()))
-    if derivatives.may_differentiate(program.jaxpr) and derivatives.differentiates(
-        on_arrays, list(map(type_of, weights.values())), [_has_rules(site.leaf) for site in weights]
-    ):
-        _report_dense(weights, "the function differentiates its weights; put jax.grad outside hp.specialize")
+    types, has_rules = list(map(type_of, weights.values())), [_has_rules(site.leaf) for site in weights]
+    if reason := derivatives.weight_derivative(program.jaxpr, on_arrays, types, has_rules):
+        _report_dense(weights, f"{reason}; put jax.grad outside hp.specialize")
         return fn(*args, **kwargs), {}
     check_default_axes(program.body, dict(enumerate(x for x, slot in weights.items() if isinstance(slot, Tracked))))
     if equation := derivatives.stale_closure(program):
@@ -139,7 +157,7 @@ def _run(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, obje
         equation = derivatives.stale_closure(program)
     if equation:
         _report_dense(weights, f"the custom derivative {report.where(equation)} closes over a computed value")
-        with report.recording():
+        with report.muted():
             result, changes = on_arrays(*(dense(untracked(slot)) for slot in weights.values()))
     else:
         result, changes = program.run(computed)

@@ -38,7 +38,7 @@ class Use(NamedTuple):
 
 
 def deciding(uses: Sequence[Use]) -> list[Use]:
-    """Without the lookups that only pick a layer or an expert, and without kernels if any other use can be read."""
+    """The uses that decide a weight's axes: no lookup that only picks a layer, and a kernel only as a last resort."""
     layers = {axis for use in uses if use.kind != "hidden" and use.kind != "lookup" for axis in use.layers}
     readable = [use for use in uses if use.kind != "hidden" and not (use.kind == "lookup" and {*use.inputs} <= layers)]
     return readable or list(uses)
@@ -50,6 +50,8 @@ def same_axes(shape: Shape, axes: Iterable[int], others: Iterable[int]) -> bool:
 
 
 class _View(NamedTuple):
+    """How the axes of an array line up with those of one weight that it was made from."""
+
     name: Hashable
     shape: Shape  # of the weight
     labels: tuple[tuple[int, ...], ...]  # for each axis of the array, the weight's axes that it is made of
@@ -75,7 +77,7 @@ class _View(NamedTuple):
         return self._replace(labels=tuple(labels))
 
     def use(self, kind: str, batch: Iterable[int], summed: Iterable[int], equation: JaxprEqn) -> Use:
-        """An axis that has been split counts as layers only if all of it is."""
+        """The use with these axes of the array. A split axis of the weight counts as layers only if all of it is."""
         batch, summed = list(batch), list(summed)
         inputs, outputs = self.on(summed), self.on(set(range(len(self.labels))) - {*batch, *summed})
         layers = (self.on(batch) | set(self.layers)) - inputs - outputs
@@ -105,7 +107,7 @@ def _shape(variable: Any) -> Shape:
 
 
 def _is_activation(flow: _Flow) -> bool:
-    """Rows that were looked up count as one as soon as they meet another array."""
+    """Rows that were looked up count as an activation, for an equation that combines them with another array."""
     return flow is None or any(_OTHER[0] in label for view in flow for label in view.labels)
 
 

@@ -22,12 +22,12 @@ from ..derived._lora import Lora
 from ..derived._quantize import Quantized
 from . import custom, report
 from .adapted import adapted
+from .compact import Entries, Rows
 from .dora import dora
 from .frozen import Frozen
 from .held import Held, held
 from .interpreter import Slot, Tracked, call, tracked, untracked
 from .quantized import quantized
-from .rows import Entries, Rows
 from .structure import Value
 
 Found = Callable[..., None]  # tells `explain` what kind of weight this is, and perhaps why it is dense
@@ -101,8 +101,8 @@ def _derived(derived: Derived, parts: dict[str, Slot], path: str, found: Found) 
 
 def _param(param: Param, found: Found) -> Value:
     pattern = pattern_of(param)
-    obstacle = _obstacle(param) if param.storage == "compact" else None
-    if obstacle == "":
+    obstacle = _obstacle(param) if param.storage == "compact" else ""
+    if param.storage == "compact" and not obstacle:
         found("compact")
         return _compact(param)
     if pattern is None or not param.size:
@@ -124,7 +124,7 @@ def _param(param: Param, found: Found) -> Value:
 
 
 def _obstacle(param: Param) -> str:
-    """Why a compact Param cannot be kept in its two parts."""
+    """Why a compact Param cannot be kept in its two parts, or an empty string if it can."""
     if not all(isinstance(function, Builtin | None) for function in (param.constraint, param.hook)):
         return "a constraint or a hook of your own needs the whole value"
     if not (param.ndim and param.size and layout_of(rules_of(param)).fits(trained(param).shape, param.shape)):

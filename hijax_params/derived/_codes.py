@@ -16,7 +16,6 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 BYTE = np.dtype(jnp.float8_e4m3fnuz)
 _NAN = 0x80
@@ -81,9 +80,18 @@ class _Int8(Codes):
         return {"codes": _as_floats(jnp.where(codes < 0, magnitudes | 0x80, magnitudes))}
 
     def levels(self, parts: Parts, axis: int) -> jax.Array:
-        stored = _as_bytes(parts["codes"], jnp.int8)  # the sign bit counts -128 here
-        integers = jnp.where(stored < 0, -128 - stored, stored)
-        return jnp.where(stored == -128, jnp.nan, integers.astype(jnp.float32) / 128)
+        # On a CPU one lookup is the fewest operations. On a TPU a lookup for each entry is slow.
+        return jax.lax.platform_dependent(
+            _as_bytes(parts["codes"]), cpu=functools.partial(_looked_up, _INT8_LEVELS), default=_int8_levels
+        )
+
+
+def _int8_levels(stored: jax.Array) -> jax.Array:
+    magnitudes = (stored & 0x7F).astype(jnp.float32) / 128
+    return jnp.where(stored == _NAN, jnp.nan, jnp.where(stored < 0x80, magnitudes, -magnitudes))
+
+
+_INT8_LEVELS = np.float32([*range(128), np.nan, *range(-1, -128, -1)]) / 128  # the same, for each byte
 
 
 class _Uint8(Codes):
@@ -125,17 +133,20 @@ class _Nibbles(Codes):
 
     def levels(self, parts: Parts, axis: int) -> jax.Array:
         # One lookup for both halves of a byte is faster on a CPU than shifts or selects.
-        pairs = jnp.asarray(np.stack([np.tile(self.table, 16), np.repeat(self.table, 16)], -1))
-        levels = pairs.at[_unkeyed(parts)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        levels = _looked_up(np.stack([np.tile(self.table, 16), np.repeat(self.table, 16)], -1), _unkeyed(parts))
         return jax.lax.collapse(jnp.moveaxis(levels, -1, axis + 1), axis, axis + 2)
+
+
+def _looked_up(table: np.ndarray, stored: jax.Array) -> jax.Array:
+    return jnp.asarray(table).at[stored].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _as_floats(stored: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(stored, BYTE)
 
 
-def _as_bytes(part: jax.Array, dtype: DTypeLike = jnp.uint8) -> jax.Array:
-    return jax.lax.bitcast_convert_type(part.astype(BYTE), dtype)  # a map may have widened it
+def _as_bytes(part: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(part.astype(BYTE), jnp.uint8)  # a map may have widened it
 
 
 def _keyed(stored: jax.Array, axis: int) -> Parts:

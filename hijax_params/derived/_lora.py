@@ -20,7 +20,7 @@ from .._jax.sharding import Spec, placed_like, spec_of
 from .._jax.types import Shape
 from .._param import Derived, Param, Tie, refs_of
 from .._rules.formula import Formula
-from .._trees.sites import Sites
+from .._trees.sites import Site, Sites
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
@@ -59,14 +59,14 @@ class WeightAxes(NamedTuple):
         return tuple(shape[axis] for axis in self.layers), inputs, outputs
 
     def length_shape(self, shape: Shape) -> Shape:
-        """That of DoRA's part. Unless the layers lead, it has a 1 where `b` has the rank, to keep them in place."""
+        """The shape of DoRA's `length`. Unless the layers lead, a 1 where `b` has the rank keeps them in place."""
         layers, _, outputs = self.sizes(shape)
         if self.layers_lead:
             return (*layers, outputs)
         return tuple((*layers, 1, outputs)[axis] for axis in np.argsort(self.order_in(len(layers) + 2)))
 
     def as_rows(self, length: jax.Array, shape: Shape) -> jax.Array:
-        """DoRA's part as layers by 1 by outputs."""
+        """DoRA's `length` as layers by 1 by outputs."""
         layers, _, outputs = self.sizes(shape)
         return self.layers_first(length).reshape(*layers, 1, outputs)
 
@@ -80,7 +80,7 @@ class WeightAxes(NamedTuple):
         return matrices.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
     def per_output(self, length: jax.Array, shape: Shape) -> jax.Array:
-        """DoRA's part with the axes of a weight of this shape, and size 1 along its inputs."""
+        """DoRA's `length` with the axes of a weight of this shape, and size 1 along its inputs."""
         thin = tuple(1 if axis in self.inputs else size for axis, size in enumerate(shape))
         return self.spread(self.layers_first(length), thin)
 
@@ -116,7 +116,7 @@ class Lora(Formula, name="lora"):
         return cls(float(alpha), in_axes, () if axes.layers_lead else axes.layers, inputs_from, default_layers)
 
     def axes(self, shape: Shape, a_shape: Shape) -> WeightAxes:
-        """Those of a weight of this shape. Any layers that were stacked onto it since it was adapted come first."""
+        """The axes of a weight of this shape. Any layers that were stacked onto it since it was adapted come first."""
         count = len(a_shape) - 2
         if 0 < count < len(self.layer_axes):
             raise ValueError(
@@ -186,8 +186,14 @@ def gain(length: jax.Array, norm: jax.Array) -> jax.Array:
     return jnp.where(norm == 0, 1, length / jnp.where(norm == 0, 1, norm))
 
 
+def is_factor(site: Site) -> bool:
+    """Whether `site` is a part of an adapter other than its base."""
+    owner = site.owner and site.owner.leaf
+    return owner is not None and isinstance(owner.fn, Lora) and site.leaf is not owner.parts["base"]
+
+
 def key_for(key: jax.Array, path: str) -> jax.Array:
-    """By path, so that adapting more weights leaves the factors of the others as they were."""
+    """The key for one weight's factors. It follows from the path, so that adapting more weights changes no others."""
     return jax.random.fold_in(key, zlib.crc32(path.encode(errors="replace")))
 
 
@@ -216,6 +222,8 @@ def adapter(formula: Lora, weight: Param | Derived, parts: dict[str, jax.Array])
 
 
 def _specs(axes: WeightAxes, weight: Spec) -> dict[str, Spec]:
+    """How each part is split over the devices, given how the weight is."""
+
     def factor(rows: object, columns: object) -> Spec:
         spec = (*(weight[axis] for axis in axes.layers), rows, columns)
         return tuple(spec[axis] for axis in np.argsort(axes.order_in(len(spec))))

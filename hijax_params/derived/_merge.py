@@ -67,7 +67,7 @@ def _unpruned(weight: Derived) -> Booleans | None:
 
 
 class Merger:
-    """Computes the weights of a tree one at a time, and keeps none. It notes what rounding takes from each adapter."""
+    """Computes the weights of a tree one at a time, and keeps none. It records how rounding alters each adapter."""
 
     def __init__(self, sites: Sites[T], dtype: DTypeLike | None = None) -> None:
         if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
@@ -76,7 +76,7 @@ class Merger:
         self._errors: dict[str, tuple[float, np.dtype]] = {}
 
     def within(self, sites: Sites[T]) -> Merger:
-        """A merger for another tree, such as one layer of this one. What it notes is noted here too."""
+        """A merger for another tree, such as one layer of this one. Both share one record of the rounding."""
         other = copy.copy(self)
         other._sites = sites
         return other
@@ -97,7 +97,7 @@ class Merger:
         return _cast(exact, dtype)
 
     def warn(self) -> None:
-        """Say so if much of an adapter's change was lost. The warning points at the caller of this one's caller."""
+        """Warn if much of an adapter's change was lost. Call it from the public function that the user called."""
         if lossy := {path: found for path, found in self._errors.items() if found[0] > _MUCH}:
             path = max(lossy, key=lambda path: lossy[path][0])
             error, dtype = lossy[path]
@@ -138,7 +138,7 @@ def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _error_in_change(merged: jax.Array, base: jax.Array, dtype: np.dtype) -> jax.Array:
-    """How far the difference of the two is off once both are rounded, relative to itself."""
+    """The relative error of `merged - base` once both are rounded to `dtype`."""
     info = jnp.finfo(dtype)
     after, before = (jax.lax.reduce_precision(x, info.nexp, info.nmant) for x in (merged, base))
     size = jnp.linalg.vector_norm(merged - base)

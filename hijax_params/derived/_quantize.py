@@ -187,6 +187,10 @@ def quantize(
     A quantized weight reads in the dtype that it had, and keeps no other rule. Of an adapted weight, the base is
     quantized. Blocks run along the last axis, or along the one before if the last is under half a block and shorter.
 
+    NaN and inf are refused. A quantized weight cannot be released, but `hp.merge` makes it an ordinary frozen Param.
+    `hp.freeze(tree, dtype=)` changes the dtype that it reads in. The mask of a pruned weight is dropped, so adapt such
+    a weight first if its adapter is to keep the zeros.
+
     Args:
         tree: any tree of weights, which may be abstract.
         where: which weights to quantize, as for `hp.wrap`.

@@ -110,6 +110,12 @@ SETS = (_Simplex, _Orthogonal, _PositiveDefinite)
 def simplex(x: ArrayLike) -> Derived:
     """A parameter that starts at `x`, and stays positive with a sum of 1 along its last axis. Its part is `logits`.
 
+    Args:
+        x: positive numbers that sum to 1 along the last axis. Leading axes are a batch.
+
+    Returns:
+        A `Derived` whose value is `x`.
+
     >>> print(hp.derived.simplex(jnp.array([0.25, 0.75])).value.round(4))
     [0.25 0.75]
     """
@@ -121,6 +127,12 @@ def orthogonal(x: ArrayLike) -> Derived:
 
     The value is the Q of their QR factorization, so there are more numbers than degrees of freedom.
 
+    Args:
+        x: a matrix with orthonormal columns or rows. Leading axes are a batch.
+
+    Returns:
+        A `Derived` whose value is `x`.
+
     >>> print(hp.derived.orthogonal(jnp.array([[0.0], [-1.0]])).value[1])
     [-1.]
     """
@@ -129,6 +141,12 @@ def orthogonal(x: ArrayLike) -> Derived:
 
 def positive_definite(x: ArrayLike) -> Derived:
     """A matrix that starts at `x`, and stays symmetric and positive definite. Its part is `lower`.
+
+    Args:
+        x: a symmetric, positive definite matrix. Leading axes are a batch.
+
+    Returns:
+        A `Derived` whose value is `x`.
 
     >>> hp.derived.positive_definite(jnp.eye(3)).parts["lower"].shape
     (6,)

@@ -15,7 +15,7 @@ from .._trees import frameworks
 from .._trees import paths as _paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ._lora import Lora
+from ._lora import is_factor
 from ._sets import SETS
 
 
@@ -78,7 +78,7 @@ def _lost_rules(reader: Reader, source: Site, target: Site, fn: object) -> list[
         return []
     target_params = [site.param for site in reader.sources(target)]
     # Training an adapter does not break the frozen flag of its base, at either end of the tie.
-    bases = [site for site in reader.sources(target) if not _is_factor(site)]
+    bases = [site for site in reader.sources(target) if not is_factor(site)]
     is_still = all(site.param.frozen is True for site in bases)
     if isinstance(source.leaf, Derived):
         if fn is None and jax.tree.structure(source.leaf) == jax.tree.structure(target.leaf):
@@ -104,14 +104,6 @@ def _lost_rules(reader: Reader, source: Site, target: Site, fn: object) -> list[
             "hook": ours.hook is not None and any(param.hook != ours.hook for param in target_params),
         }
     return [name for name, is_lost in lost.items() if is_lost]
-
-
-def _is_factor(site: Site) -> bool:
-    return (
-        site.owner is not None
-        and isinstance(site.owner.leaf.fn, Lora)
-        and site.leaf is not site.owner.leaf.parts["base"]
-    )
 
 
 def _holds_as_much(theirs: Param | None, ours: Param, move: Callable[[np.ndarray], np.ndarray]) -> bool:

@@ -162,6 +162,11 @@ def test_a_mask_that_prunes_nothing_costs_nothing():
     assert list(hp.lora(hp.freeze(normal(4, 4), index=0), None, rank=1, key=KEY).parts) == ["a", "b", "base"]
 
 
+def test_a_pruned_weight_that_is_only_a_shape_is_refused():
+    with pytest.raises(ValueError, match="at 'w': .*mask but no values.*Load the weights first"):
+        hp.lora(jax.eval_shape(pruned), "w", rank=1, key=KEY)
+
+
 def test_a_plain_float8_base_names_quantize():
     with pytest.raises(TypeError, match="at 'w': .*float8_e4m3fn.*hp.quantize"):
         hp.lora({"w": jnp.ones((4, 4), jnp.float8_e4m3fn)}, "w", rank=1, key=KEY)

@@ -88,6 +88,19 @@ def test_what_has_no_exact_mix_is_refused(other, weights, message):
         hp.mix_adapters([tuned(1), other()], weights)
 
 
+def test_dora_over_a_tie_to_an_adapted_weight_has_no_exact_mix():
+    base = hp.tie(BASE, "v", to="w")
+    with pytest.raises(ValueError, match="at 'v': .*DoRA and is tied to another adapted weight"):
+        hp.mix_adapters([tuned(1, "v", base, dora=True), tuned(2, "w", base)], [1, 1])
+
+
+def test_a_mix_in_which_dora_cancels_the_base_keeps_the_other_change():
+    off, other = tuned(1, dora=True), tuned(2)
+    off["w"].parts["length"].value = 0
+    mixed, other = jax.jit(hp.unwrap)([hp.mix_adapters([off, other], [1, 1]), other])
+    close(mixed["w"], other["w"] - BASE["w"].value, 1e-3)
+
+
 def slightly_tuned(size, quantized=False):
     """A bfloat16 base whose adapter changes it by about `size` of itself, and that change."""
     base = {"w": jnp.asarray(normal(64, 64), jnp.bfloat16)}

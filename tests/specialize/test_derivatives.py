@@ -36,6 +36,29 @@ def test_the_derivative_of_a_frozen_scalar_itself_is_zero():
     equal(hp.specialize(jax.grad(lambda p: jax.tree.leaves(p)[0]))(hp.Param(2.0, frozen=True)), 0)
 
 
+def test_the_derivative_of_a_frozen_array_itself_is_zero():
+    equal(hp.specialize(jax.jacfwd(lambda w: w))(hp.Param(np.ones(2), frozen=True)), 0)
+
+
+def refuses_nodes(w):
+    if jax.tree.structure(w).num_nodes > 1 and not hp.is_param(w):
+        raise TypeError
+
+
+def doubled_in_place(w):
+    w *= 2
+
+
+@pytest.mark.parametrize("first", [refuses_nodes, doubled_in_place])
+def test_a_derivative_after_code_that_needs_an_array_is_zero_or_raises(first):
+    fn, w = hp.specialize(lambda w: (first(w), jax.grad(jnp.sum)(w))[1]), hp.Param(np.ones(2), frozen=True)
+    if first is refuses_nodes:
+        equal(fn(w).raw, 0)
+    else:
+        with pytest.raises(TypeError, match="in-place operator on a Param"):
+            fn(w)
+
+
 def test_a_whole_specialized_step_moves_only_what_trains(run):
     tx = hp.optimizer(optax.chain(optax.add_decayed_weights(1.0), optax.sgd(0.1)))
 
@@ -55,7 +78,11 @@ def test_an_nnx_gradient_inside_obeys_the_rules():
 
 
 def test_a_derivative_with_respect_to_the_data_stays_cheap():
-    assert_cheap(lambda w: jnp.sum(jax.grad(lambda x: jnp.sum(jnp.tanh(x @ w)))(X) ** 2), adapted(normal(4, 6)))
+    def loss(w):
+        assert isinstance(w, jax.Array)  # as a checker of annotations would
+        return jnp.sum(jax.grad(lambda x: jnp.sum(jnp.tanh(x @ w)))(X) ** 2)
+
+    assert_cheap(loss, adapted(normal(4, 6)))
 
 
 def reverse_rule(forward, backward):

@@ -167,6 +167,13 @@ def test_one_argument_that_is_returned_twice_can_be_donated_twice():
     equal(jax.jit(lambda a, b: (a + 1, b + 2), donate_argnums=(0, 1))(*pair), [[2, 2], [3, 3]])
 
 
+def test_an_array_that_is_both_donated_and_handed_back_is_refused_and_kept():
+    x = jnp.ones(2)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="donate"):
+        hp.jit(lambda start, now: (start, now + 1), donate_argnums=1)(x, x)
+    equal(x, [1, 1])
+
+
 def test_it_traces_once_for_each_type_and_follows_what_is_unchanged():
     traces = []
 

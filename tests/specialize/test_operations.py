@@ -78,6 +78,14 @@ def test_a_fallback_that_rounds_an_adapter_says_so(stored):
     assert "; ROUNDED to bfloat16 at abs" in explanation(fn, params, jnp.ones(4, jnp.bfloat16))
 
 
+def test_a_lookup_of_whole_experts_says_that_it_builds_and_rounds_them():
+    def chosen(w):
+        return jnp.einsum("ti,tio->to", normal(2, 4, dtype=jnp.bfloat16), w[np.array([2, 0])])
+
+    text = explanation(chosen, adapted(normal(3, 4, 6, dtype=jnp.bfloat16), stacked=1))
+    assert "DENSE [2, 4, 6] at gather" in text and "ROUNDED to bfloat16 at gather" in text
+
+
 def experts(w, x, sizes):
     h = jnp.tanh(jax.lax.ragged_dot(x, w, sizes))
     return jnp.sum(jnp.sin(jax.lax.ragged_dot(h, w.swapaxes(1, 2), sizes)))

@@ -18,11 +18,11 @@ from .._jax import equations, programs
 from .._jax.primitives import shard_map_p
 from .._jax.tracing import current_trace
 from . import report
-from .entries import Entry, Layers, Operand, Shard
+from .body_moves import IntoBody, Layers, Operand, Shard
 from .interpreter import Slot, Tracked, computed, evaluate, rule, tracked, untracked
 from .structure import Value, moved, trained_layers
 
-_LONGEST_RUNS = 8  # each run is a loop to compile, so the shorter ones of a ragged mask are joined
+_MOST_RUNS = 8  # each run of layers is a loop to compile, so only this many of the longest get one of their own
 
 
 @rule(primitives.jit_p, primitives.closed_call_p)
@@ -33,17 +33,19 @@ def _call(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
 
 
 class _Returns:
-    """The results of a body. A weight that it only hands back, as NNX's transforms make it do, is not computed."""
+    """Passes a weight that a body returns unchanged around that body. NNX's transforms return all their weights."""
 
     def __init__(self, equation: JaxprEqn) -> None:
         self._equation, self._sources = equation, dict[int, int]()
 
     def leaving(self, results: Sequence[Slot], inputs: Sequence[Slot]) -> list[jax.Array | None]:
+        """What the body is to return: arrays, and None for each structure that is one of its `inputs`."""
         places = {id(x): i for i, x in enumerate(inputs) if isinstance(x, Tracked)}
         self._sources = {i: places[id(x)] for i, x in enumerate(results) if id(x) in places}
         return [None if i in self._sources else computed(x, self._equation) for i, x in enumerate(results)]
 
     def outside(self, results: Sequence[Any], operands: Sequence[Slot]) -> list[Slot]:
+        """The results of the equation, with its `operands` in the place of each None."""
         return [operands[self._sources[i]] if i in self._sources else x for i, x in enumerate(results)]
 
 
@@ -54,7 +56,7 @@ def _checkpoint(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
     outside, returns = current_trace(), _Returns(equation)
 
     def brought_in(x: Slot) -> Slot:
-        """A weight that must be computed is computed inside, and so is not kept. One from around a loop is shared."""
+        """A new slot, so that a dense weight is built inside and not kept. One from outside a loop is built once."""
         return Tracked(x.structure, x.path) if isinstance(x, Tracked) and x.trace is outside and x.array is None else x
 
     def body() -> list[jax.Array | None]:
@@ -75,7 +77,7 @@ def _cond(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
 
 @rule(primitives.while_p)
 def _while(equation: JaxprEqn, operands: list[Slot]) -> list[Slot]:
-    """JAX has made constants of the weights that the loop only carries along."""
+    """Only the loop's constants stay structures. JAX has made constants of the weights that it carries unchanged."""
     test, body = equations.bodies(equation)
 
     def results(part: equations.Body, carry: list[jax.Array]) -> list[jax.Array]:
@@ -95,13 +97,13 @@ def _while(equation: JaxprEqn, operands: list[Slot]) -> list[Slot]:
 
 
 def _enter(
-    equation: JaxprEqn, slots: Sequence[Slot], entries: Sequence[Entry]
+    equation: JaxprEqn, slots: Sequence[Slot], moves: Sequence[IntoBody]
 ) -> tuple[list[Operand], Callable[[Sequence[jax.Array]], list[Slot]]]:
     """The arrays that a body needs for `slots`, and a function from what it gets of them to its own slots."""
     values: list[Value] = []
-    for slot, entry in zip(slots, entries, strict=True):
-        value = moved(untracked(slot), entry)
-        values.append(entry.on(computed(slot, equation)) if value is None else value)
+    for slot, move in zip(slots, moves, strict=True):
+        value = moved(untracked(slot), move)
+        values.append(move.on(computed(slot, equation)) if value is None else value)
     operands = list(dict.fromkeys(x for x in jax.tree.leaves(values) if isinstance(x, Operand)))
 
     def inside(arrays: Sequence[jax.Array]) -> list[Slot]:
@@ -117,10 +119,10 @@ def _has_only_arrays(variables: Sequence[Any]) -> bool:
 
 
 def _runs(length: int, patterns: Sequence[np.ndarray]) -> list[tuple[int, int]]:
-    """The stretches of layers in which the same stacks train. The two at the ends are never joined with others."""
+    """The *runs*: stretches of layers in which the same stacks train. Short ones are joined, but not at the ends."""
     changes = {int(i) + 1 for pattern in patterns for i in np.flatnonzero(pattern[1:] != pattern[:-1])}
     runs = list(itertools.pairwise(sorted({0, length, *changes})))
-    longest = sorted(runs[1:-1], key=lambda run: run[0] - run[1])[:_LONGEST_RUNS]
+    longest = sorted(runs[1:-1], key=lambda run: run[0] - run[1])[:_MOST_RUNS]
     return list(itertools.pairwise(sorted({*runs[0], *runs[-1], *itertools.chain(*longest)})))
 
 
@@ -168,8 +170,8 @@ def _shard_map(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
     params = equation.params
     if not _has_only_arrays(equation.invars) or any(spec.unreduced or spec.reduced for spec in params["in_specs"]):
         return None
-    entries = [Shard(NamedSharding(params["mesh"], spec)) for spec in params["in_specs"]]
-    split, inside = _enter(equation, operands, entries)
+    moves = [Shard(NamedSharding(params["mesh"], spec)) for spec in params["in_specs"]]
+    split, inside = _enter(equation, operands, moves)
 
     def body(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(computed(evaluate(equations.bodies(equation)[0], inside(arrays)), equation))

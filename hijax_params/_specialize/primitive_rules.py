@@ -1,4 +1,4 @@
-"""The rules for single operations: each reads an equation as moves or as a product, and asks the structure."""
+"""The rules for primitives without a body. Each turns its equation into moves or a product, for the structure to do."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ from .interpreter import Slot, Tracked, arrays, computed, rule, tracked
 from .moves import Move
 from .products import Product
 from .scaled import Scaled, has_wide_range
-from .structure import Value, dense, moved
+from .structure import Structure, Value, dense, moved
 
-Reading = Callable[..., Sequence[Move] | None]  # from the types before and after, the other operands and the params
+# From an equation's types before and after, its other operands and its params, to the moves that it makes.
+ToMoves = Callable[..., Sequence[Move] | None]
 
 
 def _after(value: Value | None, steps: Sequence[Move]) -> Value | None:
@@ -39,6 +40,7 @@ def _types(equation: JaxprEqn) -> tuple[ShapedArray, ShapedArray]:
 
 
 def _followed(equation: JaxprEqn, source: Tracked, steps: Sequence[Move]) -> Slot | None:
+    """`source` after the moves. If that is computed later and has all the entries, it shares the source's array."""
     before, after = _types(equation)
     if not after.size or (value := _after(source.structure, steps)) is None:
         return None
@@ -49,16 +51,18 @@ def _followed(equation: JaxprEqn, source: Tracked, steps: Sequence[Move]) -> Slo
     return Tracked(value, source.path, lambda reader: equations.bind(equation, arrays([source], reader))[0])
 
 
-def _move(*operations: equations.Operation) -> Callable[[Reading], Reading]:
-    def register(reading: Reading) -> Reading:
+def _move(*operations: equations.Operation) -> Callable[[ToMoves], ToMoves]:
+    """Register a rule for primitives that only move the entries of their first operand."""
+
+    def register(to_moves: ToMoves) -> ToMoves:
         @rule(*operations)
         def follow(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
             source, *others = operands
-            steps = reading(*_types(equation), *others, **equation.params) if isinstance(source, Tracked) else None
+            steps = to_moves(*_types(equation), *others, **equation.params) if isinstance(source, Tracked) else None
             result = None if steps is None else _followed(equation, source, steps)  # type: ignore[arg-type]
             return None if result is None else [result]
 
-        return reading
+        return to_moves
 
     return register
 
@@ -84,7 +88,7 @@ def _same_entries(before: ShapedArray, after: ShapedArray, **params: Any) -> lis
 
 @_move(primitives.convert_element_type_p)
 def _convert(before: ShapedArray, after: ShapedArray, **params: object) -> list[Move] | None:
-    """A cast to fewer than 16 bits, or to integers, is there for its rounding."""
+    """A cast to fewer than 16 bits, or to integers, is meant to round, so it gets the dense weight."""
     keeps_numbers = after.dtype.itemsize >= 2 and any(
         all(jnp.issubdtype(x.dtype, kind) for x in (before, after)) for kind in (jnp.floating, jnp.complexfloating)
     )
@@ -123,7 +127,7 @@ def _reshard(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
     if before.sharding.mesh == after.sharding.mesh:
         result = _followed(equation, source, [moves.Constrain(after.sharding, True)])
         return None if result is None else [result]
-    # Into `auto_axes`, as for indexing with `out_sharding`. A move that is waiting could not be made on the new mesh.
+    # The mesh changes on entering `auto_axes`, as in indexing with `out_sharding`. A deferred move could not run there.
     nodes = jax.tree.leaves(source.structure, is_leaf=lambda x: isinstance(x, Move))
     if after.sharding.mesh.explicit_axes or any(isinstance(x, Move) and not isinstance(x, moves.Cast) for x in nodes):
         return None
@@ -144,7 +148,7 @@ def _dynamic_slice(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None
     (source, *starts), (before, after) = operands, _types(equation)
     cuts = [moves.DynamicSlice(i, starts[i], size) for i, size in enumerate(after.shape) if size < before.shape[i]]
     is_one = [cut.size for cut in cuts] == [1]
-    # One layer of a stack stays a structure. One row of a table is a lookup, and so is a layer that has no other way.
+    # One layer of a stack stays a structure if it can. Otherwise it is a lookup, as one row of a table always is.
     result = None if is_one and before.ndim <= 2 else _followed(equation, source, cuts)
     if result is None and is_one:
         ids = jnp.clip(jnp.asarray(cuts[0].start, int), 0, before.shape[cuts[0].axis] - 1)[None]
@@ -155,6 +159,8 @@ def _dynamic_slice(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None
 def _looked_up(equation: JaxprEqn, source: Tracked, take: moves.Take) -> jax.Array | None:
     if (rows := moved(source.structure, take)) is None:
         return None
+    if isinstance(rows, Structure) and len(source.structure.shape) > 2:  # whole matrices, so this is a fallback
+        return computed(Tracked(rows, source.path), equation)
     report.made_cheap(source.path, "lookup")
     report.used(source.path, rows, equation)
     return dense(rows)
@@ -201,7 +207,7 @@ def _lookup(equation: JaxprEqn, operands: list[Any]) -> list[Slot] | None:
 
 @rule(primitives.mul_p, primitives.div_p, primitives.neg_p)
 def _scale(equation: JaxprEqn, operands: list[Slot]) -> list[Slot] | None:
-    """A weight times or over something smaller. If it must be computed after all, that is by the equation itself."""
+    """A weight times, or divided by, a smaller array. If the result is needed dense, the equation computes it."""
     types, after = [cast(ShapedArray, var.aval) for var in equation.invars], _types(equation)[1]
     position = int(equation.primitive is primitives.mul_p and types[1].size > types[0].size)
     weight, before = operands[position], types.pop(position)

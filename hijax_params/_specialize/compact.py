@@ -18,16 +18,16 @@ from .._rules.hold import select
 from .._rules.masks import StaticMask
 from .._rules.rules import Rules
 from .._storage.compact import layout_of
-from .entries import Layers
+from .body_moves import Layers
 from .moves import Move, Slice, Take
 from .nodes import node, static
 from .products import Product
-from .structure import Structure, Value, dense, moved_anyhow, multiplied
+from .structure import Structure, Value, dense, moved_or_computed, multiplied
 
 
 @node
 class Rows(Structure):
-    table: Value  # what it has in the place of `rows` is not to be read
+    table: Value  # its entries in the place of `rows` are arbitrary, and must not reach a result
     rows: jax.Array
     axis: int = static()
     mask: StaticMask = static()  # along `axis`, and True where a row is in `rows`
@@ -38,7 +38,7 @@ class Rows(Structure):
 
     @property
     def _places(self) -> slice | np.ndarray:
-        """Of the rows in the table. Neighbours are a slice, which costs less than a gather or a scatter."""
+        """Where the rows are in the table. Adjacent rows give a slice, which costs less than a gather or a scatter."""
         places = np.flatnonzero(self.mask.array)
         return slice(int(places[0]), int(places[-1]) + 1) if places[-1] - places[0] < len(places) else places
 
@@ -55,14 +55,14 @@ class Rows(Structure):
     def moved(self, move: Move) -> Value | None:
         axis, for_rows = move.keeps(self.shape, self.axis), move.for_part(self.shape, self.rows.shape)
         if axis is not None and for_rows is not None:
-            return Rows(moved_anyhow(self.table, move), for_rows.on(self.rows), axis, self.mask)
+            return Rows(moved_or_computed(self.table, move), for_rows.on(self.rows), axis, self.mask)
         if isinstance(move, Take):
             return self._taken(move)
         return self._sliced(move) if isinstance(move, Slice | Layers) else None
 
     def _taken(self, move: Take) -> jax.Array:
         places = range(self.axis, self.axis + move.ids.ndim)
-        table, rows = dense(moved_anyhow(self.table, move)), jnp.moveaxis(self.rows, self.axis, 0)
+        table, rows = dense(moved_or_computed(self.table, move)), jnp.moveaxis(self.rows, self.axis, 0)
         return _looked_up(table, rows, self.mask.array, move, places)
 
     def _sliced(self, move: Slice | Layers) -> Value:
@@ -70,10 +70,10 @@ class Rows(Structure):
         start = int(self.mask.array[: move.start].sum())
         stop = start + int(mask.sum())
         if start == stop:
-            return moved_anyhow(self.table, move)
+            return moved_or_computed(self.table, move)
         if mask.all():
             return dataclasses.replace(move, start=start, stop=stop).on(self.rows)
-        table = moved_anyhow(self.table, Slice(self.axis, move.start, move.stop))
+        table = moved_or_computed(self.table, Slice(self.axis, move.start, move.stop))
         part = Rows(table, Slice(self.axis, start, stop).on(self.rows), self.axis, StaticMask.of(mask, mask.shape))
         return part if isinstance(move, Slice) else Layers(0, len(mask)).on(part.dense())
 
@@ -111,7 +111,7 @@ class Rows(Structure):
 
 @node
 class Entries(Structure):
-    """With any other mask, or with a constraint. Only a lookup along the first axis is cheap."""
+    """A compact Param with a constraint, or whose mask is not one of rows. Only a lookup along axis 0 is cheap."""
 
     table: jax.Array  # before the constraint, which a lookup applies to its own rows alone
     entries: jax.Array

@@ -1,4 +1,8 @@
-"""The moves into the body of a `scan` or a `shard_map`, which JAX must make itself on the arrays that they name."""
+"""The moves into the body of a `scan` or a `shard_map`.
+
+JAX itself slices the arrays that enter a body. So these moves only leave a placeholder for each array in the structure,
+and the rule for the body replaces it with what JAX passes in.
+"""
 
 from __future__ import annotations
 
@@ -19,19 +23,19 @@ from .moves import Move, Selection, Slice, devices, fitted
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operand:
-    """An `array` on its way into a loop or a `shard_map`. It stands in a structure for what the body will get."""
+    """The placeholder for the piece of `array`, of this `shape`, that the body will get."""
 
     array: jax.Array
     shape: Shape
     spec: PartitionSpec | None = None
 
 
-class Entry(Move):
+class IntoBody(Move):
     """A move into a body. Its `on` gives an Operand, on which nothing can be computed until the body replaces it."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Layers(Selection, Entry):
+class Layers(Selection, IntoBody):
     """Into a `scan` over the layers from `start` to `stop`."""
 
     start: int
@@ -65,9 +69,9 @@ def _run_of(start: int, stop: int, stack: jax.Array) -> jax.Array:
 def _run_of_jvp(
     start: int, stop: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """The same slice as a sum. Its transpose repeats and selects, which XLA fuses into the optimizer's update.
+    """The tangent's slice is written as a sum, whose transpose XLA fuses into the optimizer's update.
 
-    That of a slice pads, and XLA would build that gradient of the whole stack.
+    The transpose of a slice is a pad, for which XLA would build a gradient of the size of the whole stack.
     """
     (tangent,), size = tangents, stop - start
     layers = np.arange(len(tangent)).reshape(-1, *[1] * (tangent.ndim - 1))
@@ -78,7 +82,7 @@ def _run_of_jvp(
 
 
 @dataclasses.dataclass(frozen=True)
-class Shard(Entry):
+class Shard(IntoBody):
     """Into a `shard_map`."""
 
     sharding: NamedSharding

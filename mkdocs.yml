@@ -5,7 +5,7 @@ use_directory_urls: false # so that the site can be read from a folder
 strict: true
 validation: { omitted_files: warn, anchors: warn, unrecognized_links: warn }
 theme: { name: material, font: false, features: [navigation.sections, content.code.copy] }
-markdown_extensions: [tables, pycon, pymdownx.superfences, pymdownx.highlight, { toc: { permalink: true } }]
+markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight, { toc: { permalink: true } }]
 
 plugins:
   - search
@@ -20,6 +20,7 @@ plugins:
             merge_init_into_class: true
             show_if_no_docstring: true
             filters: public
+            extensions: [docs/site_docstrings.py]
 
 nav:
   - README.md
@@ -47,7 +48,7 @@ nav:
       - docs/limits.md
       - docs/performance.md
       - docs/storage.md
-      - docs/checkpoint-format.md
+      - design/checkpoint-format.md
       - CHANGELOG.md
       - design/README.md
 not_in_nav: /design/

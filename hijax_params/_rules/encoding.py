@@ -1,6 +1,6 @@
 """Rules as JSON: the one encoding, which checkpoints, `jax.export` and Flax's serialization all use.
 
-`docs/checkpoint-format.md` specifies the fields. Decoding runs no code from the data.
+`design/checkpoint-format.md` specifies the fields. Decoding runs no code from the data.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Files in format version 2 must open in every release. Never write the files in `files/` again: add new ones.
 
-Expected values come from the formulas of `docs/checkpoint-format.md`.
+Expected values come from the formulas of `design/checkpoint-format.md`.
 """
 
 from pathlib import Path

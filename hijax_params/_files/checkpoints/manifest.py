@@ -1,6 +1,6 @@
 """The manifest: the JSON text that says what tree a checkpoint's tensors make, and with what rules.
 
-`docs/checkpoint-format.md` is its specification. What a version means never changes, and every version stays readable.
+`design/checkpoint-format.md` specifies it. What a version means never changes, and every version stays readable.
 The nodes stay plain dicts. `decode` checks every field against the schema here, so other code can trust them.
 """
 

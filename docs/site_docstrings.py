@@ -1,0 +1,13 @@
+"""A Griffe extension that fences the examples in docstrings. Markdown would read `>>>` as a quotation."""
+
+import re
+
+import griffe
+
+EXAMPLE = re.compile(r"^>>> .*(\n.+)*", re.MULTILINE)
+
+
+class FenceExamples(griffe.Extension):
+    def on_instance(self, *, obj, **_):
+        if obj.docstring:
+            obj.docstring.value = EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)

@@ -21,7 +21,7 @@ from checkpoint_helpers import assert_same, at_each_step, read_all
 from helpers import IS_LONG
 
 import hijax_params as hp
-from hijax_params._files.external import sidecar
+from hijax_params._files.external.peft import folder as folders
 from hijax_params._files.tensors import Tensor
 
 SIZES = {"one file": None, "two shards": 32, "three shards": 16}
@@ -41,11 +41,11 @@ def version_in(tensors):
 
 def save_pair(folder, number, config):
     tensors = {name: Tensor("int64", x.shape, x.view) for name, x in version(number).items()}
-    sidecar.write(folder / WEIGHTS, tensors, {}, folder / CONFIG, config)
+    folders.write(folder / WEIGHTS, tensors, {}, folder / CONFIG, config)
 
 
 def read_pair(folder):
-    with sidecar.opened(folder / WEIGHTS, folder / CONFIG, str(folder)) as (source, config, _):
+    with folders.opened(folder / WEIGHTS, folder / CONFIG, str(folder)) as (source, config, _):
         return version_in({name: tensor.fetch() for name, tensor in source.tensors.items()}), config
 
 

@@ -16,14 +16,14 @@ from pathlib import Path
 import numpy as np
 
 from ..._trees import paths as _paths
-from .. import shards, sources
+from .. import reader, shards
 from ..errors import listing
 from ..tensors import DTYPES, Tensor, to_host
 from . import delta_patch, manifest
 from .delta_base import Base
 from .delta_patch import Patch
-from .describe import free_name
 from .manifest import Checkpoint, Node
+from .serialize import free_name
 
 _SMALL = 128  # in bytes: a constant is not worth a search in a tensor of this size
 # A few bytes of manifest can claim any size. Adam's state and the masks of a real run take under 16 times its base.
@@ -111,7 +111,7 @@ def safe_to_replace(path: Path, base: Base) -> Base:
     if base.files or not present:
         return base
     try:
-        with sources.opened(os.fspath(present[0])) as source:
+        with reader.opened(os.fspath(present[0])) as source:
             if (earlier := manifest.of_source(source)) and earlier.base is not None:
                 kept = {name: base.tensors[name] for name in base.tensors.keys() - _taken_from(earlier, base)}
                 return Base(kept, [], None)

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._trees import paths as _paths
-from .. import errors, pytrees, sources
+from .. import errors, pytrees, reader
 from ..tensors import DTYPES, Tensor, to_host
 from . import manifest
-from .describe import describe
 from .manifest import Checkpoint, Node
+from .serialize import serialize
 
 
 class Base:
@@ -81,19 +81,19 @@ def _keys(name: str) -> tuple[str, ...]:
 @contextlib.contextmanager
 def opened(base: Any, saved: object = None) -> Iterator[Base]:
     """`saved` is the tree that is about to be saved against `base`."""
-    if not sources.is_path(base):
+    if not reader.is_path(base):
         try:
-            described = describe(base, _changing_with(saved, base))
+            described = serialize(base, _changing_with(saved, base))
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"the base cannot be read ({error}) Pass a copy that no step donates, or the checkpoint's path."
             ) from error
         yield Base(numbers(described), [], None)
         return
-    path = sources.local_path(base)
+    path = reader.local_path(base)
     with contextlib.ExitStack() as stack:
         with errors.loading(f"the base {path!r}"):
-            source = stack.enter_context(sources.opened(path))
+            source = stack.enter_context(reader.opened(path))
             if checkpoint := manifest.of_source(source):
                 checkpoint.refuse_delta()
         tensors = numbers(checkpoint) if checkpoint else source.tensors

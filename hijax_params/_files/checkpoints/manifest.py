@@ -19,8 +19,8 @@ from ..._trees.paths import join
 from ..._trees.walk import Keys
 from ..errors import damaged
 from ..jsonio import Json, checked, parse_json
+from ..reader import Source
 from ..safetensors import Count, Sizes, check_shape, reinterpreted
-from ..sources import Source
 from ..tensors import DTYPES, Tensor, text
 
 VERSION = 3

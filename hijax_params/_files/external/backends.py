@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..._jax.types import T
 from ..._trees.paths import nearest
-from ..layout import Layout
-from ..loader import Loader
-from .inputs import offered
+from .layout import Layout
+from .matching import Loader
+from .source import offered
 
 
 def load_weights(tree: T, weights: object) -> T:

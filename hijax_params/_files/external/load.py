@@ -11,11 +11,11 @@ import jax
 
 from ..._jax.types import T
 from ..errors import some
-from ..layout import Layout, Rename, Stacked, Transpose
-from ..loader import Loader
-from ..sources import is_path
+from ..reader import is_path
 from . import quantized
-from .inputs import offered
+from .layout import Layout, Rename, Stacked, Transpose
+from .matching import Loader
+from .source import offered
 
 
 def load_weights(

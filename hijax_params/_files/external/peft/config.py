@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ... import errors, jsonio, sources
+from ... import errors, jsonio, reader
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 ROWS = ".token_adapter.trainable_tokens_delta"  # after the name of a table
@@ -60,7 +60,7 @@ def files(path: Path) -> tuple[Path, Path]:
 
 
 def _refuse_other_files(file: Path) -> None:
-    with sources.opened(str(file)) as source:
+    with reader.opened(str(file)) as source:
         names = list(source.tensors)
     for pattern, kind in _OTHER_FILES.items():
         if any(re.search(pattern, name) for name in names):

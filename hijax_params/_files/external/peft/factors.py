@@ -16,7 +16,7 @@ import numpy as np
 
 from ...._jax.types import Shape
 from ....derived._lora import WeightAxes
-from ...weights import Weight
+from ..model import Weight
 
 
 @dataclasses.dataclass(frozen=True)

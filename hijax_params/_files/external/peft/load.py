@@ -22,24 +22,24 @@ from ...._trees.reading import Reader
 from ...._trees.sites import Site, Sites
 from ....derived import Lora, Quantized, merge, tie
 from ....derived._lora import adapter, initial_factors, key_for
-from ... import errors, safetensors, sources
-from ...assembly import Assembler
-from ...layout import Layout, Rename, Stacked, Transpose
-from ...loader import Loader
+from ... import errors, reader, safetensors
 from ...tensors import Tensor, to_host
-from ...weights import Weight, has_formula, is_abstract
-from .. import sidecar
+from ..conversion import Assembler
+from ..layout import Layout, Rename, Stacked, Transpose
+from ..matching import Loader
+from ..model import Weight, has_formula, is_abstract
 from . import config as configs
+from . import folder as folders
 from . import modules as naming
 from .config import PREFIX, ROWS, Config, Record
 from .factors import tensor_axes
-from .matching import FACTOR, Match, Matcher
+from .load_factors import FACTOR, Match, Matcher
 from .modules import InAxes, Modules, last_key
 
 
 def load_adapter(
     tree: T,
-    folder: sources.PathLike,
+    folder: reader.PathLike,
     *,
     rename: Rename = None,
     stacked: Stacked = None,
@@ -66,10 +66,10 @@ def load_adapter(
     >>> hp.load_adapter(base, "adapter")["q"]["weight"].parts["a"].shape
     (4, 2)
     """
-    path = sources.checked_path(folder, "load_adapter(tree, folder)")
+    path = reader.checked_path(folder, "load_adapter(tree, folder)")
     with errors.loading(repr(path)):
         config_file, weights_file = configs.files(Path(path))
-        with sidecar.opened(weights_file, config_file, given=path) as (source, entries, saved):
+        with folders.opened(weights_file, config_file, given=path) as (source, entries, saved):
             record = Record.of(source.metadata)
             with errors.within(config_file, path):
                 # Version 0.1 wrote whole names as the keys of patterns, which PEFT matches with the ends of others.

@@ -20,8 +20,8 @@ from ...._param import Derived
 from ...._trees import frameworks, selection
 from ...._trees.sites import Site, Where
 from ....derived import Lora
-from ...layout import Layout, dotted
-from ...weights import Links, Weight, has_formula, weights_of
+from ..layout import Layout, dotted
+from ..model import Links, Weight, has_formula, weights_of
 from .factors import Factoring, tensor_axes
 
 InAxes = int | Sequence[int] | Mapping[Any, int | Sequence[int]] | None

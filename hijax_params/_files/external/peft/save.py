@@ -17,13 +17,13 @@ from ...._param import Param
 from ...._trees import paths as _paths
 from ...._trees.sites import Site, Where
 from ....derived import Lora
-from ... import sources
+from ... import reader
 from ...errors import some
-from ...layout import Layout, Rename, Stacked, Transpose
 from ...tensors import Tensor
-from ...weights import Weight, has_formula
-from .. import sidecar
-from ..export import exported
+from ..layout import Layout, Rename, Stacked, Transpose
+from ..model import Weight, has_formula
+from ..save import exported
+from . import folder as folders
 from . import modules as naming
 from .config import CONFIG, PREFIX, READ, RECORD, ROWS, WEIGHTS, Config, ends_with
 from .modules import InAxes, Modules, last_key, module_of, parent
@@ -31,7 +31,7 @@ from .save_factors import adapted_modules, inexpressible, settings
 
 
 def save_adapter(
-    folder: sources.PathLike,
+    folder: reader.PathLike,
     tree: object,
     *,
     rename: Rename = None,
@@ -63,7 +63,7 @@ def save_adapter(
     >>> {name: x.shape for name, x in hp.load("adapter/adapter_model.safetensors").items()}
     {'base_model.model.q.lora_A.weight': (2, 4), 'base_model.model.q.lora_B.weight': (3, 2)}
     """
-    folder = Path(sources.checked_path(folder, "save_adapter(folder, tree)"))
+    folder = Path(reader.checked_path(folder, "save_adapter(folder, tree)"))
     more = dict(config or {})
     order = more.pop("target_parameters", None)
     if fixed := sorted(more.keys() & {*READ, "target_modules"}):
@@ -109,7 +109,7 @@ def save_adapter(
     _warn_of_the_rest(model, {weight.site for weight in (*whole, *tables)})
     record = {"modules": {name: dataclasses.asdict(x.original) for name, x in adapted.items()}, "frozen": frozen}
     tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
-    sidecar.write(folder / WEIGHTS, tensors, {RECORD: json.dumps(record)}, folder / CONFIG, entries)
+    folders.write(folder / WEIGHTS, tensors, {RECORD: json.dumps(record)}, folder / CONFIG, entries)
 
 
 def _tensor(array: np.ndarray) -> Tensor:

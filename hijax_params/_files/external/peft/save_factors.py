@@ -18,7 +18,7 @@ from ...._trees import paths as _paths
 from ....derived import Lora
 from ...errors import some
 from ...tensors import require_numbers, to_host
-from ...weights import Weight, has_formula
+from ..model import Weight, has_formula
 from . import modules as naming
 from .config import Original
 from .factors import Factoring, tensor_axes

@@ -3,8 +3,8 @@
 What must stay true: codes never pass for weights. They are joined with their scales, or the source is refused.
 """
 
-from .keeping import kept
+from .detection import dequantized
+from .keep_codes import kept
 from .own import OwnTensor
-from .recognizing import dequantized
 
 __all__ = ["OwnTensor", "dequantized", "kept"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...._jax.types import Shape
 from ...tensors import Tensor
-from .grid import Grid, schemes
+from .scales import Grid, schemes
 from .tensor import Blocks, Group, QuantizedTensor, Settings, numbers
 
 

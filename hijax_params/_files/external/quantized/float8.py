@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ....derived._codes import is_small_float
 from ...tensors import DTYPES
-from .grid import Grid
+from .scales import Grid
 from .tensor import Blocks, Group, QuantizedTensor, Settings, numbers
 
 

@@ -8,15 +8,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .. import atomic, errors, safetensors, sources
-from ..layout import Layout
-from ..loader import Loader
-from ..sources import PathLike, checked_path
+from .. import atomic, errors, reader, safetensors
+from ..external.layout import Layout
+from ..external.matching import Loader
+from ..reader import PathLike, checked_path
 from ..tensors import Tensor, fits_jax
 from . import delta, delta_base, manifest
-from .describe import describe
+from .deserialize import deserialize
 from .manifest import Checkpoint
-from .restore import restore
+from .serialize import serialize
 
 
 def save(path: PathLike, tree: object, *, base: object = None) -> None:
@@ -37,7 +37,7 @@ def save(path: PathLike, tree: object, *, base: object = None) -> None:
     {'w': Param([1., 1.], dtype=float32, frozen=True), 'step': 3}
     """
     file = Path(checked_path(path, "save(path, tree)"))
-    checkpoint = describe(tree)
+    checkpoint = serialize(tree)
     with contextlib.ExitStack() as stack:
         if base is not None:
             found = stack.enter_context(delta_base.opened(base, tree))
@@ -75,14 +75,14 @@ def load(path: PathLike, like: object = None, *, base: object = None) -> Any:
     {'w': Param([1., 1.], dtype=float32, mask=1/2)}
     """
     path = checked_path(path, "load(path, like)")
-    with errors.loading(repr(path)), sources.opened(path) as source:
+    with errors.loading(repr(path)), reader.opened(path) as source:
         checkpoint = manifest.of_source(source)
         if checkpoint is None:
             return _load_plain({name: safetensors.readable(name, x) for name, x in source.tensors.items()}, like)
         if checkpoint.base is None:
-            return restore(checkpoint, like)
+            return deserialize(checkpoint, like)
         with contextlib.nullcontext() if base is None else delta_base.opened(base) as found:
-            return restore(delta.applied(checkpoint, found), like)
+            return deserialize(delta.applied(checkpoint, found), like)
 
 
 def _load_plain(tensors: dict[str, Tensor], like: object) -> object:
@@ -90,7 +90,7 @@ def _load_plain(tensors: dict[str, Tensor], like: object) -> object:
     if like is None:
         forms = {name: "jax" if fits_jax(tensor.dtype) else "numpy" for name, tensor in tensors.items()}
         arrays = [[name, {"kind": "array", "tensor": name, "form": form}] for name, form in forms.items()]
-        return restore(Checkpoint({"kind": "dict", "children": arrays}, tensors), None)
+        return deserialize(Checkpoint({"kind": "dict", "children": arrays}, tensors), None)
     loader = Loader(Layout(like), cast=False)
     for name, tensor in tensors.items():
         loader.offer(name, tensor)

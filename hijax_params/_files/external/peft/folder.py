@@ -13,11 +13,11 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .. import atomic, safetensors, sources
-from ..errors import within
-from ..jsonio import Json, json_bytes, parse_json, read_json
-from ..sources import Source
-from ..tensors import Tensor
+from ... import atomic, reader, safetensors
+from ...errors import within
+from ...jsonio import Json, json_bytes, parse_json, read_json
+from ...reader import Source
+from ...tensors import Tensor
 
 _COPY = "hijax_params.config"  # in the metadata of the weights
 
@@ -57,7 +57,7 @@ def write(
 def _match_config(file: Path, config_file: Path) -> None:
     """Two writers may leave the weights of one with the config of the other. So each ends by mending that."""
     while True:
-        with sources.opened(os.fspath(file)) as source:
+        with reader.opened(os.fspath(file)) as source:
             text = source.metadata.get(_COPY, "").encode()
             if text and _bytes_of(config_file) != text:
                 with atomic.staged({config_file: lambda stream, text=text: stream.write(text)}) as (temporary,):  # type: ignore[misc]
@@ -72,8 +72,8 @@ def opened(file: Path, config_file: Path, given: str) -> Iterator[tuple[Source, 
 
     The two configs differ if the file was edited, or comes from another save. `given` is the path that the user named.
     """
-    for _ in range(sources.ATTEMPTS):
-        with sources.opened(os.fspath(file), given) as source:
+    for _ in range(reader.ATTEMPTS):
+        with reader.opened(os.fspath(file), given) as source:
             with within(file, given):
                 saved = parse_json(source.metadata[_COPY], "config") if _COPY in source.metadata else None
             with within(config_file, given):
@@ -81,7 +81,7 @@ def opened(file: Path, config_file: Path, given: str) -> Iterator[tuple[Source, 
             if source.is_current:
                 yield source, config, saved
                 return
-    raise sources.keeps_changing()
+    raise reader.keeps_changing()
 
 
 def _read_config(config_file: Path, saved: Json | None) -> Json:

@@ -29,11 +29,11 @@ from .manifest import Checkpoint, Node
 _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-def describe(tree: object, left_out: Container[int] = ()) -> Checkpoint:
+def serialize(tree: object, left_out: Container[int] = ()) -> Checkpoint:
     """`left_out` has the ids of leaves to describe as None."""
     load_backends()
-    describer = _Describer(left_out)
-    return Checkpoint(describer.node(tree, ()), describer.named_tensors())
+    serializer = _Serializer(left_out)
+    return Checkpoint(serializer.node(tree, ()), serializer.named_tensors())
 
 
 def free_name(name: str, taken: Container[str]) -> str:
@@ -41,7 +41,7 @@ def free_name(name: str, taken: Container[str]) -> str:
     return next(name for name in names if name not in taken and name != safetensors.METADATA)
 
 
-class _Describer:
+class _Serializer:
     def __init__(self, left_out: Container[int]) -> None:
         self._left_out = left_out
         self._wanted: list[tuple[Node, str, str, Tensor]] = []

@@ -26,18 +26,18 @@ from ..._trees.paths import join
 from ..._trees.walk import Keys, unboxed
 from .. import pytrees
 from ..errors import Mismatch, listing
+from ..migrations import migrate
 from ..tensors import to_host
-from . import manifest, restore_derived
+from . import deserialize_derived, manifest
+from .deserialize_array import NO_LIKE, Build, LeafPlanner
 from .manifest import Checkpoint, Node
-from .migrations import migrate
-from .restore_leaf import NO_LIKE, Build, LeafPlanner
 
 _TENSORS = ("tensor", "raw", "mask")  # the fields of a node that name one
 _PLAIN = {"dict": dict, "list": list, "tuple": tuple}
 _EMPTY = {"none": None, "absent": optax.MaskedNode()}
 
 
-def restore(checkpoint: Checkpoint, like: object) -> object:
+def deserialize(checkpoint: Checkpoint, like: object) -> object:
     load_backends()
     tree, planner = checkpoint.tree, _Planner(checkpoint.version, LeafPlanner(checkpoint.tensors), [])
     build = planner.plan(tree, NO_LIKE if like is None else like, ())
@@ -188,7 +188,7 @@ class _Planner:
 
     def _derived(self, node: Node, like: object, keys: Keys) -> Build:
         try:
-            fn, templates = _at(keys, lambda: restore_derived.planned(node, like, self.leaves.tensors))
+            fn, templates = _at(keys, lambda: deserialize_derived.planned(node, like, self.leaves.tensors))
         except Mismatch as mismatch:
             return self._problem(keys, str(mismatch))
         parts = {name: self.plan(child, templates[name], (*keys, name)) for name, child in manifest.children(node)}

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.tracing import Tracer
-from .._jax.types import Shape
-from .._param import Derived, Edits, Param, Tie, like, raw_for, rules_of, with_parts
-from .._trees import paths as _paths
-from .._trees.sites import Site, Sites
-from ..derived._lora import key_for
-from ..derived._quantize import is_split_like
-from .pytrees import is_key_array
-from .tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
-from .weights import Weight, has_formula, is_abstract
+from ..._jax.tracing import Tracer
+from ..._jax.types import Shape
+from ..._param import Derived, Edits, Param, Tie, like, raw_for, rules_of, with_parts
+from ..._trees import paths as _paths
+from ..._trees.sites import Site, Sites
+from ...derived._lora import key_for
+from ...derived._quantize import is_split_like
+from ..pytrees import is_key_array
+from ..tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
+from .model import Weight, has_formula, is_abstract
 
 Pieces = Mapping[Shape, Tensor]  # by their index in the stack
 

@@ -22,15 +22,15 @@ from ..._trees.reading import Reader
 from ..._trees.sites import Site, Sites
 from ..._trees.walk import Keys, unboxed
 from ...derived import Quantized
-from .. import errors, pytrees, sources
+from .. import errors, pytrees, reader
 from ..checkpoints import manifest
 from ..checkpoints.manifest import Node
-from ..layout import dotted
-from ..loader import Loader
 from ..tensors import DTYPES, Array, Tensor
-from ..weights import Links, has_formula, has_trained_adapter
 from . import quantized
-from .export import MERGED
+from .layout import dotted
+from .matching import Loader
+from .model import Links, has_formula, has_trained_adapter
+from .save import MERGED
 
 Named = Iterator[tuple[str, Tensor]]
 
@@ -39,10 +39,10 @@ Named = Iterator[tuple[str, Tensor]]
 def offered(loader: Loader[T], source: Any) -> Iterator[None]:
     """Offer all that `source` holds to `loader`. Its files stay open in the block."""
     with contextlib.ExitStack() as stack:
-        if sources.is_path(source):
-            path = sources.local_path(source)
+        if reader.is_path(source):
+            path = reader.local_path(source)
             stack.enter_context(errors.loading(repr(path)))
-            opened = stack.enter_context(sources.opened(path))
+            opened = stack.enter_context(reader.opened(path))
             found, folder = _of_file(loader, opened), opened.files[0].parent
         else:
             found, folder = _of_tree(loader, source), None
@@ -51,7 +51,7 @@ def offered(loader: Loader[T], source: Any) -> Iterator[None]:
         yield
 
 
-def _of_file(loader: Loader[T], source: sources.Source) -> Named:
+def _of_file(loader: Loader[T], source: reader.Source) -> Named:
     if (checkpoint := manifest.of_source(source)) is None:
         merged = set(source.metadata.get(MERGED, "").splitlines())
         return ((name, dataclasses.replace(x, is_merged=name in merged)) for name, x in source.tensors.items())

@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.tracing import Tracer
-from .._jax.types import T
-from .._param import Edits, Tie
-from .._trees.reading import Reader
-from .._trees.sites import Site, Sites
-from ..derived import Lora
-from ..derived._lora import initial_factors, key_for
-from .assembly import Assembler, Pieces
-from .tensors import Array, to_host
-from .weights import Links, Values, Weight, has_formula, is_abstract
+from ..._jax.tracing import Tracer
+from ..._jax.types import T
+from ..._param import Edits, Tie
+from ..._trees.reading import Reader
+from ..._trees.sites import Site, Sites
+from ...derived import Lora
+from ...derived._lora import initial_factors, key_for
+from ..tensors import Array, to_host
+from .conversion import Assembler, Pieces
+from .model import Links, Values, Weight, has_formula, is_abstract
 
 Flags = Mapping[str, jax.Array | bool]  # by the path of an adapted weight
 

@@ -17,9 +17,9 @@ from ...._param import Derived, refs_of
 from ...._trees.sites import Sites
 from ....derived._codes import Codes, codes_named
 from ....derived._quantize import Quantized, frozen_parts, is_split_like
-from ...layout import Axes
 from ...tensors import Tensor, new_array, sharding_of, to_device, to_host
-from ...weights import Weight, has_formula
+from ..layout import Axes
+from ..model import Weight, has_formula
 from .own import OwnTensor
 from .tensor import QuantizedTensor
 

@@ -13,11 +13,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic
 
-from .._jax.types import Shape, T
-from .._trees import paths as _paths
-from .._trees import selection
-from .._trees.sites import Sites, Where
-from .tensors import Array
+from ..._jax.types import Shape, T
+from ..._trees import paths as _paths
+from ..._trees import selection
+from ..._trees.sites import Sites, Where
+from ..tensors import Array
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
 Stacked = str | Sequence[str] | Mapping[str, int] | None

@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 from ..errors import loading
 from ..tensors import DTYPES, Array, Tensor
 from . import manifest
-from .describe import describe
-from .restore import restore
+from .deserialize import deserialize
+from .serialize import serialize
 
 _MANIFEST = f"{manifest.KEY}+manifest"  # escaping leaves no `+` in the name of a tensor
 
@@ -37,7 +37,7 @@ def to_state(tree: object) -> dict[str, Array]:
     >>> sorted(hp.to_state({"layer": {"w": hp.Param(jnp.ones(2), mask=[True, False])}}))
     ['hijax_params+manifest', 'layer.w', 'layer.w:mask']
     """
-    checkpoint = describe(tree)
+    checkpoint = serialize(tree)
     state = {_key(name): _own(tensor.fetch()) for name, tensor in checkpoint.tensors.items() if tensor.nbytes}
     return state | {_MANIFEST: np.frombuffer(manifest.encode(checkpoint).encode(), np.uint8).copy()}
 
@@ -61,7 +61,7 @@ def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
         found = {_name(key): _tensor(_own(array)) for key, array in state.items() if key != _MANIFEST}
         checkpoint = manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found)
         checkpoint.refuse_delta()
-        return restore(checkpoint, like)
+        return deserialize(checkpoint, like)
 
 
 def _tensor(array: Array) -> Tensor:

@@ -18,8 +18,8 @@ from ..._param import Edits, Param, refs_of
 from .. import pytrees
 from ..errors import Mismatch, damaged
 from ..tensors import DTYPES, Array, Mover, Tensor, fits_jax, sharding_of, text, to_host
+from .deserialize_param import ParamPlanner
 from .manifest import Node
-from .restore_param import ParamPlanner
 
 Build = Callable[[], Any]
 

@@ -14,19 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.types import Shape, T
-from .._param import Derived, Edits, Tie
-from .._trees import frameworks
-from .._trees.sites import Site
-from ..derived import Lora
-from . import adapted, assembly, safetensors
-from .errors import listing
+from ..._jax.types import Shape, T
+from ..._param import Derived, Edits, Tie
+from ..._trees import frameworks
+from ..._trees.sites import Site
+from ...derived import Lora
+from .. import safetensors
+from ..errors import listing
+from ..pytrees import NUMBERS
+from ..tensors import Tensor
+from . import adapter_base, conversion
 from .layout import Layout, dotted
-from .pytrees import NUMBERS
-from .tensors import Tensor
-from .weights import Links, Weight, has_formula, has_trained_adapter, is_abstract, weights_of
+from .model import Links, Weight, has_formula, has_trained_adapter, is_abstract, weights_of
 
-Keep = Callable[[Weight, assembly.Pieces], Derived | None]  # gives a leaf that takes the place of the tree's, or None
+Keep = Callable[[Weight, conversion.Pieces], Derived | None]  # gives a leaf that takes the place of the tree's, or None
 
 
 class Loader(Generic[T]):
@@ -55,7 +56,7 @@ class Loader(Generic[T]):
             return
         weight, index = found[0]
         first = self._names.setdefault((weight.site, index), name)
-        problem = assembly.misfit(weight, safetensors.readable(name, tensor), self.cast)
+        problem = conversion.misfit(weight, safetensors.readable(name, tensor), self.cast)
         if len(found) > 1:
             problem = "several places in the tree have this path. Rename a key."
         elif index in self.given[weight.site]:
@@ -81,7 +82,7 @@ class Loader(Generic[T]):
         def lacking(site: Site) -> list[str]:
             home, below = self.links.home(site), self.links.below(site)
             is_in_parts = home.identity not in identities and any(part.identity in identities for part in below)
-            if below and (is_in_parts or any(part in self.given for part in below) or not assembly.takes_value(home)):
+            if below and (is_in_parts or any(part in self.given for part in below) or not conversion.takes_value(home)):
                 return [path for part in self.links.parts[site].values() for path in lacking(part)]
             if has_formula(home.leaf, Tie) or (home is not site and home not in below):  # a tie: its target is listed
                 return []
@@ -96,7 +97,7 @@ class Loader(Generic[T]):
         homes = {self.links.home(site) for site in self.given}
         for site, pieces in self.given.items():
             weight = self._at_home(site)
-            problem = assembly.obstacle(weight, pieces)
+            problem = conversion.obstacle(weight, pieces)
             if not homes.isdisjoint(weight.site.owners):
                 problem = "the source has both this part and the whole that it belongs to. Skip one with rename=."
             problems += [f"at {site.path!r}: {problem}"] if problem else []
@@ -131,39 +132,39 @@ class Loader(Generic[T]):
                 self._require_tied(site, named)
             else:
                 chosen[weight.site] = weight, self.given[site]
-        factors = {site for site in adapted.abstract_factors(self.links) if site not in chosen}
+        factors = {site for site in adapter_base.abstract_factors(self.links) if site not in chosen}
         state = [
             site
             for site, weight in self.weights.items()
             if isinstance(weight.leaf, jax.ShapeDtypeStruct) and not weight.is_weight and site not in chosen
         ]
         key = jax.random.key(0) if key is None else key
-        untrained = adapted.untrained_lengths(self.layout.sites, self.links, chosen)
+        untrained = adapter_base.untrained_lengths(self.layout.sites, self.links, chosen)
         with Edits() as edits:
-            assembler = assembly.Assembler(self.cast, edits)
+            assembler = conversion.Assembler(self.cast, edits)
 
             def loaded(site: Site) -> object:
                 if site in factors:
-                    return assembler.put(site.leaf, adapted.initial_factor(site, key))
+                    return assembler.put(site.leaf, adapter_base.initial_factor(site, key))
                 if site not in chosen:
                     return assembler.started_state(self.weights[site], key)
                 weight, pieces = chosen[site]
                 if self.keep and (kept := self.keep(weight, pieces)) is not None:
                     return kept
                 if keep_numbers and type(weight.leaf) in NUMBERS and not site.is_parameter:
-                    return assembly.as_number(pieces[()].fetch(), type(weight.leaf))
+                    return conversion.as_number(pieces[()].fetch(), type(weight.leaf))
                 if keep_numpy and isinstance(weight.leaf, np.ndarray | np.generic):
-                    array = np.require(assembly.assembled(weight, pieces, self.cast), requirements="W")
+                    array = np.require(conversion.assembled(weight, pieces, self.cast), requirements="W")
                     return array if isinstance(weight.leaf, np.ndarray) else array[()]
                 return assembler.filled(weight, pieces)
 
             tree = self.layout.sites.map(loaded, [*chosen, *factors, *state])
-        return frameworks.linked(adapted.with_starting_lengths(tree, untrained) if untrained else tree)
+        return frameworks.linked(adapter_base.with_starting_lengths(tree, untrained) if untrained else tree)
 
     def _refuse_merged(self, site: Site) -> None:
         if not has_trained_adapter(self.links.untied(site).leaf):
             return
-        if adapted.are_merged(self.given[site], self.weights[site], self._at_home(site), self.layout.sites):
+        if adapter_base.are_merged(self.given[site], self.weights[site], self._at_home(site), self.layout.sites):
             raise ValueError(
                 f"{site.path!r} has a trained adapter, and the source's weight has an adapter's change merged in, "
                 "which would then count twice. Load it into hp.without_adapters(tree). If it is meant as a new "
@@ -185,7 +186,7 @@ class Loader(Generic[T]):
         target = self.links.target(tie)
         source = named.get(self.links.home(target).identity)
         if source is not None and all(len(self.given[x]) == len(self.weights[x].pieces) for x in (site, source)):
-            whole = (assembly.assembled(self.weights[x], self.given[x], cast=True) for x in (source, site))
+            whole = (conversion.assembled(self.weights[x], self.given[x], cast=True) for x in (source, site))
             ours, theirs = map(jnp.asarray, whole)
             coarsest = next(iter(self.given[site].values())).dtype
             eps = float(jnp.finfo(coarsest if jnp.issubdtype(coarsest, jnp.inexact) else theirs.dtype).eps)

@@ -6,11 +6,11 @@ Later versions have otherwise only added kinds and fields. The earlier form of a
 
 from __future__ import annotations
 
-from ..._param import Param, has_no_mask
-from .. import pytrees
-from ..weights import is_abstract
-from . import manifest
-from .manifest import Node
+from .._param import Param, has_no_mask
+from . import pytrees
+from .checkpoints import manifest
+from .checkpoints.manifest import Node
+from .external.model import is_abstract
 
 
 def migrate(node: Node, like: object, version: int) -> None:

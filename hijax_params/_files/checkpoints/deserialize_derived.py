@@ -17,8 +17,8 @@ from .. import pytrees
 from ..errors import Mismatch
 from ..tensors import DTYPES, Tensor, sharding_of, text
 from . import manifest
+from .deserialize_array import NO_LIKE
 from .manifest import Node
-from .restore_leaf import NO_LIKE
 
 
 def planned(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formula.Function, dict[str, object]]:

@@ -17,10 +17,10 @@ from ..._jax.types import Shape, T
 from ..._trees import paths as _paths
 from .. import pytrees, safetensors, shards
 from ..checkpoints import manifest
-from ..layout import Layout, Rename, Stacked, Transpose
-from ..sources import MODEL, PathLike, checked_path
+from ..reader import MODEL, PathLike, checked_path
 from ..tensors import DTYPES, Tensor, check_range, require_numbers
-from ..weights import Links, Values, Weight, has_trained_adapter, weights_of
+from .layout import Layout, Rename, Stacked, Transpose
+from .model import Links, Values, Weight, has_trained_adapter, weights_of
 
 MERGED = "hijax_params.merged"  # in the metadata: a line with the name of each tensor that includes an adapter's change
 

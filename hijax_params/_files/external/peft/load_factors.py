@@ -15,9 +15,9 @@ from ...._jax.types import Shape
 from ...._trees import paths as _paths
 from ...._trees.sites import Site
 from ....derived import Lora
-from ...loader import Loader
 from ...tensors import Tensor, to_host
-from ...weights import Weight, has_formula
+from ..matching import Loader
+from ..model import Weight, has_formula
 from . import modules as naming
 from .config import Config, Original, Record, ends_with
 from .factors import Factoring

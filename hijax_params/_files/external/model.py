@@ -15,19 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._jax.tracing import Tracer
-from .._jax.types import Shape, T
-from .._param import Derived, Param, Tie, refs_of, with_parts
-from .._trees import paths as _paths
-from .._trees.reading import Reader
-from .._trees.sites import Site, Sites
-from .._trees.walk import unboxed
-from ..derived import Lora, Quantized
-from ..derived._lora import WeightAxes
-from ..derived._merge import Merger
-from . import pytrees
+from ..._jax.tracing import Tracer
+from ..._jax.types import Shape, T
+from ..._param import Derived, Param, Tie, refs_of, with_parts
+from ..._trees import paths as _paths
+from ..._trees.reading import Reader
+from ..._trees.sites import Site, Sites
+from ..._trees.walk import unboxed
+from ...derived import Lora, Quantized
+from ...derived._lora import WeightAxes
+from ...derived._merge import Merger
+from .. import pytrees
+from ..tensors import Array, check_range, numbers_of, to_host
 from .layout import Axes, Layout
-from .tensors import Array, check_range, numbers_of, to_host
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -20,9 +20,9 @@ test-flags: $(VENV)/has-dev
 	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile \
 		tests/rules/test_gradients.py tests/rules/test_hooks.py tests/implicit tests/specialize/test_structures.py
 
+# Each property test draws many unseeded examples, and each sampled product of cases runs whole.
 test-long: $(VENV)/has-dev
-	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS) -m hypothesis --hypothesis-show-statistics
-	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS) tests/jax_layer/test_operands.py
+	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -n $(WORKERS)
 
 test-torch: $(VENV)/has-dev $(VENV)/has-torch
 	$(INSTALL) --no-deps google-tunix==0.1.7  # only its models are used, and they need none of its dependencies

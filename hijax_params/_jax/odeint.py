@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental import ode
 
+from . import private
 from .arraylike import read
 
 
@@ -28,9 +28,9 @@ class _OnValues:
 
 def read_in_odeint(has_rules: Callable[[object], bool]) -> None:
     """Have `odeint` integrate the values of the nodes for which `has_rules` is true."""
-    if not (hasattr(ode, "_odeint_wrapper") and hasattr(ode, "custom_derivatives")):
+    stock_solve = private.find("_odeint_wrapper")
+    if stock_solve is None or private.find("custom_derivatives") is None:
         return
-    stock_solve = ode._odeint_wrapper
 
     def ruled(tree: object) -> list[object]:
         return [jax.tree.structure(node) for node in jax.tree.leaves(tree, is_leaf=has_rules) if has_rules(node)]
@@ -52,4 +52,5 @@ def read_in_odeint(has_rules: Callable[[object], bool]) -> None:
             dynamics, state = dynamics.dynamics, dynamics.state
         return stock_solve(dynamics, rtol, atol, steps, step, state, *rest)
 
-    vars(ode).update(custom_derivatives=types.SimpleNamespace(closure_convert=closure_convert), _odeint_wrapper=solve)
+    private.replace("custom_derivatives", types.SimpleNamespace(closure_convert=closure_convert))
+    private.replace("_odeint_wrapper", solve)

@@ -55,6 +55,11 @@ def map_leaves(function: Callable[[Any], object], param: Param) -> Param:
     return from_leaves(param._rules, tuple(map(function, param._leaves)))
 
 
+def edited(param: Param, edit: Callable[[jax.Array], jax.Array]) -> Param:
+    """`param` with `edit(numbers)` as its `.raw`. The numbers are not held yet, so `edit` must not mix entries."""
+    return param._edited(edit)
+
+
 def trained(param: Param) -> jax.Array:
     """The array that an optimizer updates. With compact storage it has the trainable entries only."""
     return param._storage.trained(param._leaves, param._rules)

@@ -67,7 +67,13 @@ def checked_rules(
 
 
 def as_array(value: Any) -> jax.Array:
-    if isinstance(value, ArrayLike) and type_of(value) is None:
+    ruled = type_of(value)
+    if ruled and (ruled.rules.frozen or ruled.rules.mask or ruled.rules.hook or ruled.rules.bounds):
+        raise TypeError(
+            f"this is the bare leaf of a hijax Param, {ruled}, whose rules would be lost here. Pass the Param itself, "
+            "as is_leaf=hp.is_param gives it, or jnp.asarray(leaf) for the numbers alone."
+        )
+    if isinstance(value, ArrayLike) and ruled is None:
         raise TypeError(
             "the value is a Param already, or a Derived. Change a Param's options with p.replace(...), or pass p.value."
         )

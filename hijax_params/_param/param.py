@@ -71,7 +71,7 @@ class Param(custom_derivatives.Readable):
 
     def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
-        subclasses.check_class(cls)
+        subclasses.check_class(cls, Param)
         _register(cls, lambda param: (param._leaves, param._rules))
         for register in subclasses.REGISTRARS:
             register(cls)
@@ -148,6 +148,12 @@ class Param(custom_derivatives.Readable):
         """The leaves, for code that goes by the mask. If a dynamic one is lost, this raises, or has NaN when traced."""
         return self._storage.checked(self._leaves, self._rules, may_be_gradient=may_be_gradient)
 
+    def _check_new_numbers(self) -> None:
+        """Traced numbers from outside have not met the mask, so it must be intact and must fit them."""
+        if not self._rules.frozen and isinstance(self._leaves[0], tracing.Tracer) and not self._is_in_place:
+            self._rules.trainable(self._storage.like(self._leaves))
+            self._stored = self._checked(may_be_gradient=True), self._stored[1]
+
     # Reading
 
     @property
@@ -178,6 +184,7 @@ class Param(custom_derivatives.Readable):
     @raw.setter
     def raw(self, raw: Value) -> None:
         self._assign(self._storage.with_raw(self._source, self._rules, self._conform(raw, self.shape)), self._rules)
+        self._check_new_numbers()
 
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(self.value)
@@ -196,7 +203,8 @@ class Param(custom_derivatives.Readable):
         if self.constraint or self._rules.bounds:  # their ends may differ by entry, so they need the whole shape
             inside = self.constraint.forward(jnp.zeros_like(raw)) if self.constraint else raw
             part = raw_for(inside.at[index].set(part), self._rules)[index]
-        self.raw = raw.at[index].set(part)
+        source, self.raw = self._source, raw.at[index].set(part)
+        self._unguarded = releasing.cut_like(source, self._source)
 
     def _conform(self, value: Value, shape: Shape | None) -> jax.Array:
         """An assigned value, in this Param's dtype and broadcast to `shape`."""
@@ -286,43 +294,56 @@ class Param(custom_derivatives.Readable):
         check_option_names(options)
         if value is not None and raw is not None:
             raise ValueError("replace takes a value or a raw, but got both.")
-        old, storage = self._rules, self._storage
-        name = options.get("storage", old.storage)
-        new = checked_rules(
+        old, new = self._rules, self._rules_with(options)
+        source = releasing.source_for(self._source, old, options)
+        if value is not None or raw is not None:
+            raw = as_array(raw) if value is None else raw_for(as_array(value), new)
+            result = self._rebuilt(source, raw, new, options)
+            result._check_new_numbers()
+            return result
+        if new.constraint == old.constraint and new.bounds in (None, old.bounds):
+            return self._rebuilt(source, None, new, options)
+        raw = self._storage.unpack(source, old)
+        raw = raw_for(raw if old.constraint is None else old.constraint.forward(raw), new)
+        return self._rebuilt(source, raw, new, options, is_own=True)
+
+    def _rules_with(self, options: Options) -> Rules:
+        """The checked rules after these changes, with no mask yet."""
+        old, storage = self._rules, options.get("storage", self.storage)
+        return checked_rules(
             options.get("frozen", old.frozen),
-            options.get("dynamic_mask", old.dynamic_mask and _storage.takes_dynamic_masks(name)),
+            options.get("dynamic_mask", old.dynamic_mask and _storage.takes_dynamic_masks(storage)),
             options.get("hook", old.hook),
             options.get("constraint", old.constraint),
-            name,
+            storage,
             options.get("bounds", self.bounds),
         ).replace(subclass=old.subclass)
-        source = releasing.source_for(self._source, old, options)
-        keeps_numbers = new.constraint == old.constraint and new.bounds in (None, old.bounds)
-        if value is not None:
-            raw = raw_for(as_array(value), new)
-        elif raw is not None:
-            raw = as_array(raw)
-        elif not keeps_numbers:
-            raw = storage.unpack(source, old)
-            raw = raw_for(raw if old.constraint is None else old.constraint.forward(raw), new)
 
-        if raw is None and storage_for(new) is storage:
+    def _rebuilt(
+        self, source: Leaves, raw: jax.Array | None, new: Rules, options: Options, *, is_own: bool = False
+    ) -> Self:
+        """A new Param with `raw`, or with the numbers of `source`. A `raw` that `is_own` was computed from those."""
+        old, storage = self._rules, self._storage
+        keeps_layout = raw is None or (raw.shape == self.shape and "mask" not in options and not self._is_in_place)
+        if keeps_layout and storage_for(new) is storage:
             leaves = storage.copied(source) if options.keys() & {"frozen", "mask"} else source
             rules = new.replace(frozen=old.frozen, mask=old.mask)
+            if raw is not None:
+                leaves = storage.with_raw(leaves, rules, raw)
             if "mask" in options:
                 leaves, rules = storage.with_mask(leaves, rules, options["mask"])
             if "frozen" in options:
                 leaves, rules = storage.with_frozen(leaves, rules, new.frozen)
         else:
             leaves, rules = self._packed(storage.unpack(source, old) if raw is None else raw, new, options)
+        if is_own or raw is None:
+            leaves = releasing.cut_like(source, leaves)
         return _blank(rules)._start(leaves, rules.replace(is_pruned=old.is_pruned and rules.mask is old.mask), old)
 
     def _packed(self, raw: jax.Array, rules: Rules, options: Options) -> tuple[Leaves, Rules]:
         """New leaves for `raw`, with this Param's flag and mask unless `options` has others."""
-        frozen, storage = options.get("frozen", self.frozen), storage_for(rules)
+        frozen = options.get("frozen", self.frozen)
         if "mask" not in options and self.dynamic_mask and not self._is_in_place:
-            if storage is self._storage and raw.shape == np.shape(codes := self._leaves[1]):
-                return (raw, mask_codes.for_dtype(codes, raw.dtype)), rules  # so a mask that is lost stays lost
             raw = self._storage.checked((raw, self._leaves[1]), rules)[0]
         mask = options["mask"] if "mask" in options else self.mask  # noqa: SIM401  (the old one may be unreadable)
         if self._is_in_place and any(isinstance(x, tracing.Tracer) for x in (frozen, mask)):
@@ -333,6 +354,11 @@ class Param(custom_derivatives.Readable):
             rules = rules.replace(frozen=as_flag(frozen, "frozen"))
         return storage_for(rules).pack(raw, rules, mask)
 
+    def _edited(self, edit: Callable[[jax.Array], jax.Array]) -> Self:
+        """A new Param with `edit(numbers)`. They are those from before the rules, so a later release still works."""
+        raw = edit(self._storage.unpack(self._source, self._rules))
+        return self._rebuilt(self._source, raw, self._rules.replace(mask=None), {}, is_own=True)
+
     def copy(self) -> Self:
         """A Param with the same rules and numbers that shares nothing mutable with this one."""
         return self.replace(raw=self.raw) if self._is_in_place else copy.copy(self)
@@ -341,12 +367,13 @@ class Param(custom_derivatives.Readable):
         return _blank(self._rules)._start(self._source, self._rules, self._rules)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.replace(raw=copy.deepcopy(self.raw, memo))
+        return self._edited(lambda raw: as_array(copy.deepcopy(raw, memo)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if has_no_mask(self):
             return without_mask, (self.replace(mask=None),)
-        return from_raw, (self.raw, {name: getattr(self, name) for name in OPTIONS}, self._rules.subclass)
+        options = {name: getattr(self, name) for name in OPTIONS}
+        return from_raw, (self.raw, options, self._rules.subclass, self._rules.is_pruned)
 
     def __repr__(self) -> str:
         return param_repr(self)
@@ -356,7 +383,7 @@ class Param(custom_derivatives.Readable):
 
     def _as_read(self) -> Param:
         storage = "array" if self._is_in_place else self.storage
-        return self.replace(self.value, hook=None, constraint=None, storage=storage)
+        return self.replace(self.value, hook=None, constraint=None, bounds=None, storage=storage)
 
     def _flatten(self) -> tuple[Leaves, Rules]:
         leaves, rules = self._leaves, self._rules
@@ -377,9 +404,13 @@ def _blank(rules: Rules) -> Any:
     return object.__new__(Param) if rules.subclass is None else subclasses.instance_of(rules.subclass)
 
 
-def from_raw(raw: Value, options: Mapping[str, Any], subclass: Subclass | None = None) -> Param:
+def from_raw(
+    raw: Value, options: Mapping[str, Any], subclass: Subclass | None = None, is_pruned: bool = False
+) -> Param:
     """Make a Param from its unconstrained numbers and any of its constructor's options. Pickles name this."""
-    return from_leaves(Rules.of(subclass=subclass), (as_array(raw),)).replace(raw=raw, **options)
+    param = from_leaves(Rules.of(subclass=subclass), (as_array(raw),)).replace(raw=raw, **options)
+    param._stored = param._leaves, param._rules.replace(is_pruned=is_pruned)
+    return param
 
 
 def has_no_mask(param: Param) -> bool:

@@ -32,8 +32,8 @@ def _with_numbers(param: Any) -> list[str]:
         parts.append(f"shape={param.shape}")
     options, mask = param._rules.fields() | {"frozen": param.frozen}, None
     with contextlib.suppress(LostMaskError):  # a gradient has none
-        mask = param.mask
-    if options["mask"] is None and mask is not None:
+        mask = None if options["mask"] else param.mask
+    if mask is not None:
         options["mask"] = _Text(f"{np.count_nonzero(mask)}/{mask.size}")
     return [*parts, f"dtype={param.dtype}", *describe(options)]
 

@@ -36,6 +36,11 @@ def is_cut(leaves: Leaves, rules: Rules) -> bool:
     return bool(_HELD_INSIDE) and any(rules in _HELD_INSIDE.get(trace, ()) for trace in outwards(trace_of(leaves[0])))
 
 
+def cut_like(source: Leaves, leaves: Leaves) -> Leaves:
+    """`leaves`, whose numbers come from `source`, marked as that is."""
+    return Cut(leaves) if isinstance(source, Cut) else leaves
+
+
 def source_for(leaves: Leaves, rules: Rules, changes: Mapping[str, object]) -> Leaves:
     """The leaves to apply these changes of `rules` to."""
     releases = (rules.frozen and not changes.get("frozen", True)) or ("mask" in changes and not rules.frozen)

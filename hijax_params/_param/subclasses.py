@@ -5,12 +5,13 @@ Both are part of its rules, so whatever rebuilds a Param from those rebuilds the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 from .._rules.rules import Subclass
 
 _READS = ("value", "raw", "__jax_array__")
+_RULES = ("frozen", "mask", "trainable", "dynamic_mask", "hook", "constraint", "bounds", "storage")
 REGISTRARS: list[Callable[[type], None]] = []  # each new subclass is given to these
 
 
@@ -23,14 +24,17 @@ def register_all(kind: type, register: Callable[[type], None]) -> None:
         REGISTRARS.append(register)
 
 
-def check_class(kind: type) -> None:
-    """JAX's transforms, custom derivatives and `hp.specialize` would all go around a subclass's own way of reading."""
-    for name in _READS:
-        if name in vars(kind):
-            raise TypeError(
-                f"{kind.__name__} overrides `{name}`, which a subclass of hp.Param cannot do. To compute the value "
-                "from the stored numbers, pass constraint=hp.constraints.custom(forward, inverse), or use hp.Derived."
+def check_class(kind: type, base: type) -> None:
+    """JAX's transforms and the optimizer would go around a subclass's own way of reading a value or a rule."""
+    for name in (*_READS, *_RULES):
+        if getattr(kind, name) is not getattr(base, name):
+            fix = (
+                "To compute the value from the stored numbers, pass constraint=hp.constraints.custom(forward, "
+                "inverse), or use hp.Derived."
+                if name in _READS
+                else "Pass the rule in its constructor, as in super().__init__(value, frozen=True)."
             )
+            raise TypeError(f"{kind.__name__} overrides `{name}`, which a subclass of hp.Param cannot do. {fix}")
 
 
 def describe(instance: object, internal: Collection[str]) -> Subclass:
@@ -46,7 +50,11 @@ def describe(instance: object, internal: Collection[str]) -> Subclass:
                 f"the attribute {name!r} of this {type(instance).__name__} is a {type(value).__name__}. A Param's "
                 "attributes are static data for JAX, so they must be hashable: use strings, numbers and tuples."
             ) from None
-    return Subclass(type(instance), tuple((name, type(x), x) for name, x in sorted(attributes.items())))
+    return Subclass(type(instance), tuple((name, _types(x), x) for name, x in sorted(attributes.items())))
+
+
+def _types(value: object) -> Hashable:
+    return (type(value), *map(_types, value)) if isinstance(value, tuple) else type(value)
 
 
 def instance_of(subclass: Subclass) -> Any:

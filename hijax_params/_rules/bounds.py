@@ -84,6 +84,10 @@ class Bounds:
         up, down = np.array(np.inf, dtype), np.array(-np.inf, dtype)
         inner_lo = np.where(near_lo.astype(float) < lo, np.nextafter(near_lo, up), near_lo)
         inner_hi = np.where(near_hi.astype(float) > hi, np.nextafter(near_hi, down), near_hi)
+        # Devices flush a subnormal number to zero, which an end such as 1e-50 is meant to exclude.
+        tiny = np.array(min(float(jnp.finfo(x).tiny) for x in (dtype, np.float32)), dtype)
+        inner_lo = np.where(lo > 0, np.maximum(inner_lo, tiny), inner_lo)
+        inner_hi = np.where(hi < 0, np.minimum(inner_hi, -tiny), inner_hi)
         has_room = inner_lo <= inner_hi  # else the dtype has no number between the ends, as in (0.1, 0.1)
         return _shrunk(np.where(has_room, inner_lo, near_lo)), _shrunk(np.where(has_room, inner_hi, near_lo))
 
@@ -97,14 +101,18 @@ class Bounds:
             raise TypeError(
                 f"bounds need real numbers, but the value is {value.dtype}. Bound the two parts separately."
             )
-        lo, hi = self.ends(value)
+        self.ends(value)  # which checks their shape
         if isinstance(value, jax.ShapeDtypeStruct):
             return value
-        with _eagerly_if_known(value), jax.numpy_rank_promotion("allow"):
-            # The difference is a rounding error, so it has no derivative.
+        with _eagerly_if_known(value):
+            return self.checked(value, self.clipped(value), "the value", "Start inside them, or on one.")
+
+    def clipped(self, value: jax.Array) -> jax.Array:
+        """`value`, moved onto the ends that rounding has put it beyond. The derivative ignores that move."""
+        lo, hi = self.ends(value)
+        with jax.numpy_rank_promotion("allow"):
             inside = value + jax.lax.stop_gradient(jnp.clip(value, lo, hi) - value)
-            inside = jnp.where((value < lo) | (value > hi), inside, value)
-            return self.checked(value, inside, "the value", "Start inside them, or on one.")
+            return jnp.where((value < lo) | (value > hi), inside, value)
 
     def outside(self, value: jax.Array) -> jax.Array:
         """The entries of `value` that are NaN, or outside by more than the rounding of an end."""

@@ -34,7 +34,7 @@ class Subclass(NamedTuple):
     """A user's subclass of Param, and the attributes of one instance."""
 
     kind: type
-    attributes: tuple[tuple[str, type, Hashable], ...]  # with their types, as 1, 1.0 and True are equal
+    attributes: tuple[tuple[str, Hashable, Hashable], ...]  # with their types, as 1, 1.0 and True are equal
 
     def __repr__(self) -> str:
         return f"{self.kind.__name__}({', '.join(f'{name}={value!r}' for name, _, value in self.attributes)})"

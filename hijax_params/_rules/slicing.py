@@ -35,10 +35,15 @@ class SlicedMaskError(ValueError):
         )
 
 
+def is_whole(mask: StaticMask, shape: Shape) -> bool:
+    """Whether `shape` is that of the value that `mask` was made for, or of a stack of such values."""
+    return tuple(shape)[max(len(shape) - len(mask.value_shape), 0) :] == mask.value_shape
+
+
 def line_up(mask: StaticMask, leaf: Shaped) -> Booleans | None:
     """The booleans that apply to `leaf`, or None if that is ambiguous."""
     shape, made_for = tuple(leaf.shape), mask.value_shape
-    if len(shape) >= len(made_for) and shape[len(shape) - len(made_for) :] == made_for:
+    if is_whole(mask, shape):
         return mask.pattern
     if len(shape) < len(made_for):
         return _without_axes(mask, shape)

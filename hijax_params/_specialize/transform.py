@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar, cast
 import jax
 
 from .._jax.types import T
-from .._param import Derived, Param
+from .._param import Derived, Param, rules_of
 from .._trees.frameworks import box_for
 from .._trees.sites import Site, Sites
 from . import derivatives, report
@@ -167,7 +167,7 @@ def _run(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, obje
 def _has_rules(weight: Param | Derived) -> bool:
     if isinstance(weight, Derived):
         return True
-    options = weight.mask, weight.hook, weight.constraint, weight.bounds
+    options = rules_of(weight).mask or weight.mask, weight.hook, weight.constraint, weight.bounds
     return weight.frozen is not False or any(option is not None for option in options)
 
 

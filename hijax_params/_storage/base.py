@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from .._jax.types import Booleans
+from .._rules import slicing
 from .._rules.masks import MaskLike, StaticMask
 from .._rules.rules import Rules
 
@@ -47,7 +48,8 @@ class Storage(abc.ABC):
         return self.with_mask((raw,), rules, mask)
 
     def with_raw(self, leaves: Leaves, rules: Rules, raw: jax.Array) -> Leaves:
-        return (raw, *leaves[1:])
+        """The leaves for new numbers in the same shape."""
+        return (raw,)
 
     def with_frozen(self, leaves: Leaves, rules: Rules, frozen: bool) -> tuple[Leaves, Rules]:
         return leaves, rules.replace(frozen=frozen)
@@ -67,7 +69,12 @@ class Storage(abc.ABC):
         return rules.frozen
 
     def mask(self, leaves: Leaves, rules: Rules) -> Booleans | None:
-        return None if rules.mask is None else rules.mask.array
+        """The mask as it was given, or the part of it that belongs to this slice or block of the value."""
+        if rules.mask is None:
+            return None
+        like = self.like(leaves)
+        is_whole = not hasattr(like, "shape") or slicing.is_whole(rules.mask, like.shape)
+        return rules.mask.array if is_whole else slicing.require(rules.mask, like)
 
     def trainable(self, leaves: Leaves, rules: Rules) -> Booleans | None:
         """Booleans that broadcast against the value, or None if nothing is held."""

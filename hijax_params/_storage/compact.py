@@ -7,6 +7,7 @@ Each number is therefore in exactly one leaf.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -85,10 +86,14 @@ class Layout:
 
     def scatter_leading(self, dense: jax.Array, entries: jax.Array) -> jax.Array:
         """`scatter`, for arrays that have further axes after the value's."""
-        scatter = self.scatter
-        for _ in range(dense.ndim - len(self.value_shape)):
-            scatter = jax.vmap(scatter, -1, -1)
-        return scatter(dense, entries)
+        return _over(dense.ndim - len(self.value_shape), self.scatter, -1)(dense, entries)
+
+
+def _over(count: int, function: Callable[..., jax.Array], axis: int = 0) -> Callable[..., jax.Array]:
+    """`function`, mapped over `count` further axes at the front, or at the back if `axis` is -1."""
+    for _ in range(count):
+        function = jax.vmap(function, axis, axis)
+    return function
 
 
 def _with_rows(dense: jax.Array, indices: tuple[np.ndarray, ...], rows: jax.Array) -> jax.Array:
@@ -121,16 +126,16 @@ class CompactStorage(Storage):
                 'Pass mask=, or use storage="array".'
             )
         rules = rules.replace(mask=StaticMask.of(mask, raw.shape))
-        # `custom_gradient` finds a mask as a hold on the array that its function captured.
-        held = hold(raw, rules.replace(frozen=False).trainable(raw))
-        return self.with_raw((), rules, held), rules
+        return self.with_raw((), rules, raw), rules
 
     def with_raw(self, leaves: Leaves, rules: Rules, raw: jax.Array) -> Leaves:
         layout = layout_of(rules)
+        stack = raw.shape[: raw.ndim - len(layout.value_shape)]
         if isinstance(raw, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct(layout.entries_shape, raw.dtype), raw
-        assert rules.mask is not None
-        return layout.gather(raw), jnp.where(rules.mask.pattern, 0, raw)
+            return jax.ShapeDtypeStruct((*stack, *layout.entries_shape), raw.dtype), raw
+        trainable = rules.replace(frozen=False).trainable(raw)
+        # `custom_gradient` finds a mask as a hold on the array that its function captured.
+        return _over(len(stack), layout.gather)(hold(raw, trainable)), jnp.where(trainable, 0, raw)
 
     def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
         return self.pack(self.unpack(leaves, rules), rules, mask)
@@ -151,10 +156,7 @@ class CompactStorage(Storage):
         if stacked < 0 or not layout.fits(entries.shape[stacked:], held.shape[stacked:]):
             assert rules.mask is not None
             raise SlicedMaskError.of(rules.mask, held.shape)
-        scatter = layout.scatter
-        for _ in range(stacked):
-            scatter = jax.vmap(scatter)
-        return scatter(held, entries)
+        return _over(stacked, layout.scatter)(held, entries)
 
     def raw(self, leaves: Leaves, rules: Rules) -> jax.Array:
         return self.unpack(self.guard(leaves, rules), rules)

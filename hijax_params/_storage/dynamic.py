@@ -26,6 +26,9 @@ class DynamicMaskStorage(Storage):
             return (raw, raw.update(dtype=mask_codes.dtype_for(raw.dtype))), rules
         return (raw, sharded_like(mask_codes.encode(trainable, raw), raw)), rules
 
+    def with_raw(self, leaves: Leaves, rules: Rules, raw: jax.Array) -> Leaves:
+        return raw, mask_codes.for_dtype(leaves[1], raw.dtype)
+
     def guard(self, leaves: Leaves, rules: Rules) -> Leaves:
         raw, codes = leaves
         if rules.frozen:
@@ -33,7 +36,8 @@ class DynamicMaskStorage(Storage):
         elif isinstance(raw, Tracer) and _fits(codes, raw):
             # Where a derivative begins, the mask must be whole. Later it may be lost without harm, as in a penalty.
             may_begin_derivative = is_gradient_input(raw) or is_forward_mode(codes)
-            raw = hold(mask_codes.checked(raw, codes) if may_begin_derivative else raw, codes)
+            raw = hold(raw, codes)  # first, as `custom_gradient` looks for it on the array that was captured
+            raw = mask_codes.checked(raw, codes) if may_begin_derivative else raw
         return raw, jax.lax.stop_gradient(codes) if is_differentiated(codes) else codes
 
     def checked(self, leaves: Leaves, rules: Rules, *, may_be_gradient: bool = False) -> Leaves:

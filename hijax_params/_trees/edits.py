@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .._jax.types import Booleans, Shape, T
-from .._param import Derived, Options, Param, check_option_names, checked, in_dtype, with_parts
+from .._param import Derived, Options, Param, check_option_names, checked, edited, in_dtype, rules_of, with_parts
 from .._rules.formula import Formula
 from .._rules.masks import StaticMask, as_booleans
 from .._rules.rules import as_flag
@@ -129,8 +129,7 @@ def _by_layer(
             # A part has its layers where the weight has them, or at its end if it has too few axes for that.
             ndim = site.param.ndim
             places = {min(axis, ndim - len(layers) + i): sizes[axis] for i, axis in enumerate(layers)}
-            is_fixed = site.leaf is whole.leaf.parts.get(getattr(whole.leaf.fn, "fixed_part", ""))
-            found[site] = np.False_ if is_fixed else pattern.reshape([places.get(i, 1) for i in range(ndim)])
+            found[site] = np.False_ if site.is_fixed_part else pattern.reshape([places.get(i, 1) for i in range(ndim)])
     return found
 
 
@@ -168,9 +167,13 @@ def _with_entries(param: Param, picked: np.ndarray, held: bool) -> Param:
 
 
 def _cast(param: Param, dtype: DTypeLike) -> Param:
-    raw = param.raw
-    new = raw.update(dtype=dtype) if isinstance(raw, jax.ShapeDtypeStruct) else in_dtype(raw, dtype)
-    return param.replace(value=new) if param.bounds else param.replace(raw=new)
+    def cast(raw: jax.Array) -> jax.Array:
+        if isinstance(raw, jax.ShapeDtypeStruct):
+            return raw.update(dtype=dtype)
+        new, bounds = in_dtype(raw, dtype), rules_of(param).bounds
+        return new if bounds is None else jnp.where(bounds.outside(raw), new, bounds.clipped(new))
+
+    return edited(param, cast)
 
 
 def unwrap(tree: T, *, raw: bool = False) -> T:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from .._jax.tracing import Tracer
 from .._jax.types import T
-from .._param import Param, checked, in_dtype, pattern_of, rules_of
+from .._param import Param, checked, edited, in_dtype, pattern_of, rules_of
 from ..constraints import Constraint
 from . import paths as _paths
 from .sites import Site, Sites
@@ -50,7 +50,8 @@ def map(f: Callable[..., ArrayLike], tree: T, *rest: object, held: bool = False)
     """
     sites = Sites(tree)
     others = [_matched(sites, Sites(other), number, held) for number, other in enumerate(rest, start=2)]
-    changing = {site for site in sites.parameters if not site.must_stay_frozen and (held or _may_train(site.param))}
+    numbers = {site for site in sites.parameters if not (site.must_stay_frozen or site.is_fixed_part)}
+    changing = {site for site in numbers if held or _may_train(site.param)}
     if sites.all and not (held or changing):
         raise ValueError(
             "hp.map changes only trainable entries, and the first tree has none. To change held entries, as for a "
@@ -59,7 +60,7 @@ def map(f: Callable[..., ArrayLike], tree: T, *rest: object, held: bool = False)
 
     def mapped(site: Site) -> object:
         param = site.param
-        if site.must_stay_frozen or any(site not in other for other in others):
+        if site not in numbers or any(site not in other for other in others):
             return site.copy_of_leaf()
         if site in changing:
             _check_meanings([site, *(other[site] for other in others)])
@@ -72,11 +73,14 @@ def map(f: Callable[..., ArrayLike], tree: T, *rest: object, held: bool = False)
             )
         if not isinstance(site.leaf, Param):
             return new
-        if param.frozen is True and not held:
+        if held or (trainable := pattern_of(param)) is None:
+            return param.replace(raw=new)
+        if param.frozen is True:
             return site.copy_of_leaf()
-        trainable = None if held else pattern_of(param)
-        return param.replace(raw=new if trainable is None else jnp.where(trainable, new, raw))
+        return edited(param, lambda old: jnp.where(trainable, new, old))
 
+    for number, other in enumerate(others, start=2):
+        _check_shared([site for site in sites.parameters if site in changing and site in other], other, number)
     return sites.map(mapped, sites.parameters)
 
 
@@ -110,6 +114,21 @@ def _check_meanings(matches: list[Site]) -> None:
                 f"hp.map computes on the parts of a derived parameter, but this one has shape {np.shape(first.leaf)} "
                 f"in {a} in one tree, and {np.shape(site.leaf)} in {b} in another. To compute on values, pass "
                 "hp.merge of each tree. To combine adapters, use hp.mix_adapters."
+            )
+
+
+def _check_shared(sites: list[Site], other: dict[Site, Site], number: int) -> None:
+    """A Param in two places is mapped once, which would drop the second of two gradients."""
+    first: dict[Hashable, Site] = {}
+    for site in sites:
+        ours = first.setdefault(site.view, site)
+        if other[ours].view == other[site].view or other[ours].leaf is other[site].leaf:
+            continue
+        a, b = _numbers(other[ours].leaf), _numbers(other[site].leaf)
+        if isinstance(a, Tracer) or isinstance(b, Tracer) or not np.array_equal(a, b):  # type: ignore[arg-type]
+            raise ValueError(
+                f"one Param stands at {ours.path!r} and at {site.path!r}, but tree {number} of hp.map has separate "
+                "numbers for each. To make them one parameter, use hp.tie. To make them two, put p.copy() in one place."
             )
 
 

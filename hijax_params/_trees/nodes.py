@@ -76,6 +76,12 @@ class Site:
         return self.owner is not None and hasattr(self.owner.leaf.fn, "frozen_because")
 
     @property
+    def is_fixed_part(self) -> bool:
+        """True of a part that is a pattern and not numbers, as the mask of an adapter on a pruned weight is."""
+        derived = self.owner and self.owner.leaf
+        return derived is not None and self.leaf is derived.parts.get(getattr(derived.fn, "fixed_part", ""), self)
+
+    @property
     def is_parameter(self) -> bool:
         return is_differentiable(self.leaf) and not self.is_setting
 

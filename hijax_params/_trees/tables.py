@@ -179,11 +179,6 @@ def _row(site: Site) -> Row:
     )
 
 
-def _is_mask_of_adapter(part: Site) -> bool:
-    owner = part.owner
-    return owner is not None and getattr(owner.leaf.fn, "name", None) == "lora" and part.path.endswith("mask")
-
-
 def _derived_row(site: Site, parts: Sequence[Site], inner: Sequence[Site]) -> Row:
     """One row for all its parts. A quantized weight counts as its entries, and its parts count in its bytes only."""
     rows = [_row(part) for part in parts]
@@ -191,7 +186,7 @@ def _derived_row(site: Site, parts: Sequence[Site], inner: Sequence[Site]) -> Ro
         rows[i] = dataclasses.replace(rows[i], pruned=0)  # a held zero in a part is no zero in the weight
         if part.must_stay_frozen:
             rows[i] = dataclasses.replace(rows[i], total=0)
-        elif _is_mask_of_adapter(part):
+        elif part.is_fixed_part:
             is_abstract = isinstance(part.param.raw, jax.ShapeDtypeStruct)
             rows[i] = dataclasses.replace(rows[i], total=0, pruned=0 if is_abstract else _count(part.param.raw == 0))
     quantized = {part.owner for part in parts if part.owner is not None and part.must_stay_frozen}

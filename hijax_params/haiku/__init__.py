@@ -9,7 +9,7 @@ require("haiku", "haiku")
 
 from .. import pickles
 from .._files.external.backends import load_weights
-from .._trees.weights import with_rules
+from .._trees.initializers import with_rules
 from ._custom_gradient import custom_gradient
 from ._fixed_point import fixed_point
 from ._get_set import get_params, set_params

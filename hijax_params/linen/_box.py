@@ -18,7 +18,7 @@ from flax.core import meta
 from .._jax.arraylike import read
 from .._param import Options, Param, Value, as_array, checked, from_raw, like, raw_for, refs_of, rules_of
 from .._rules.rules import Rules, describe
-from .._trees import weights
+from .._trees import initializers
 
 
 def _replace_boxed(param: Param, value: Value) -> Param:
@@ -112,7 +112,7 @@ def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable
             f"a linen initializer cannot return storage={options['storage']!r}. "
             "Set it after init, with hp.wrap(variables, where, storage=...)."
         )
-    return weights.with_rules(init, **options)
+    return initializers.with_rules(init, **options)
 
 
 _METHODS = {

@@ -16,7 +16,7 @@ from .._rules.masks import as_booleans
 from .._storage import takes_dynamic_masks
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites, by_path
-from ._entries import Entries, array_for, mask_of, raw_zero
+from ._entries import Entries, array_for, raw_zero
 from ._select import Masks
 
 
@@ -80,7 +80,7 @@ def apply(tree: T, masks: object) -> T:
 
     def pruned(site: Site) -> tuple[Any, Any]:
         param, mask = site.param, kept[site.identity]
-        old = mask_of(param)
+        old = param.mask
         return jnp.where(mask, checked(param).raw, raw_zero(param)), mask if old is None else _both(old, mask)
 
     return changed(sites, chosen, pruned)

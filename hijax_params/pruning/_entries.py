@@ -9,18 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.types import Booleans
-from .._param import Param, like, rules_of
-from .._rules import slicing
+from .._param import Param
 from .._trees import paths as _paths
 from .._trees import selection
 from .._trees.frameworks import is_statistic
 from .._trees.sites import Site, Sites, Where
-
-
-def mask_of(param: Param) -> Booleans | None:
-    """`param.mask`, or the part of a static mask that belongs to this block or slice of the value."""
-    static = rules_of(param).mask
-    return param.mask if static is None else slicing.require(static, like(param))
 
 
 class Entries(NamedTuple):
@@ -30,7 +23,7 @@ class Entries(NamedTuple):
 
     @classmethod
     def of(cls, param: Param) -> Entries:
-        mask = mask_of(param)
+        mask = param.mask
         return cls(jax.lax.stop_gradient(param.value), True if mask is None else mask, param.frozen)
 
     @property

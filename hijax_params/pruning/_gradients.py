@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from .._jax import tracing
 from .._jax.precision import highest_precision
 from .._jax.types import T
-from .._param import Param
+from .._param import Param, from_raw, rules_of
 from .._rules.hold import hold
 from .._trees import paths as _paths
 from .._trees.sites import Site, Sites
@@ -42,7 +42,8 @@ def of_values(
             if not isinstance(site.leaf, Param):
                 return value
             mask = each.released().mask if dense else each.mask
-            return Param(hold(value, jnp.logical_and(mask, jnp.logical_not(each.frozen))))
+            value = hold(value, jnp.logical_and(mask, jnp.logical_not(each.frozen)))
+            return from_raw(value, {"frozen": each.frozen is True}, rules_of(site.leaf).subclass)
 
         result = loss(sites.map(stand_in, distinct))
         if not tracing.is_differentiated(result):

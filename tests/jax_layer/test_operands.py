@@ -1,10 +1,10 @@
 """A Param stands for its value in all of `jax.lax`, `jax.nn` and `jax.scipy`, and in stock layers.
 
-Each function meets one kind of Param, in turn, and gives the values that it gives on arrays. The gradients are compared
-too where the function could treat a Param in a way of its own, and for a sample of the others. Under `make test-long`
-each function meets every kind, and is differentiated.
+`make test` compares the values of a sample of the functions with those on arrays, each for one kind of Param, and the
+gradients of the cheaper ones. `make test-long` compares both for every function and every kind.
 """
 
+import functools
 import itertools
 
 import equinox as eqx
@@ -24,6 +24,7 @@ VARIANTS = list(itertools.product(["ruled", "masked"], ALL_KINDS))
 
 
 SLICING = {"lax.associative_scan", "lax.map", "lax.scan", "lax.pswapaxes", "lax.all_to_all", "lax.psum_scatter"}
+SAMPLE = [name for i, name in enumerate(CALLS) if IS_LONG or i % 8 == 0 or name in SLICING | TAKE_PYTREES]
 
 
 def is_floats(x):
@@ -85,25 +86,34 @@ def check(function, tree, rules, kind, *, differentiate=True):
     return expected[:count]
 
 
-@pytest.mark.parametrize(("name", "variant"), cycled(CALLS, VARIANTS))
+def called(name, arguments):
+    function, _, keywords = CALLS[name]
+    if not any(argument == "batch" for argument in arguments if isinstance(argument, str)):
+        return function(*arguments, **keywords)
+    return jax.vmap(lambda _: arrays_in(function(*arguments)), axis_name="batch")(jnp.zeros(1))
+
+
+def test_no_function_of_lax_refuses_a_param():
+    """Each binds its primitive in its own way, so a sample would miss one that does not convert its operands."""
+    for name in CALLS.keys() - TAKE_PYTREES - {"lax.linalg.qdwh"}:  # qdwh is slow to trace, and is written in jnp
+        if name.startswith("lax."):
+            params = jax.tree.map(lambda x: hp.Param(x) if is_floats(x) else x, CALLS[name][1])
+            assert jax.eval_shape(lambda name=name, params=params: arrays_in(called(name, params))), name
+
+
+@pytest.mark.parametrize(("name", "variant"), cycled(SAMPLE, VARIANTS))
 def test_a_function_of_jax_takes_a_param_for_an_array(name, variant):
-    rules, kind = variant
-    function, arguments, keywords = CALLS[name]
-
-    def call(arguments):
-        if not any(argument == "batch" for argument in arguments if isinstance(argument, str)):
-            return function(*arguments, **keywords)
-        return jax.vmap(lambda _: arrays_in(function(*arguments)), axis_name="batch")(jnp.zeros(1))
-
+    (rules, kind), (function, arguments, _), call = variant, CALLS[name], functools.partial(called, name)
     if name in TAKE_PYTREES:
         with pytest.raises((TypeError, ValueError), match="tree structure|must match|cannot differentiate"):
             check(call, arguments, rules, kind)
     else:
         kind = "array" if name in SLICING and kind in ("compact", "ref") else kind  # docs/storage.md has that limit
         is_special = name.startswith(("scipy.special", "scipy.stats"))
-        is_unusual = isinstance(function, jax.custom_jvp | jax.custom_vjp) or name in SLICING or name.startswith("nn.")
-        is_sampled = not is_special and list(CALLS).index(name) % 7 == 0
-        results = check(call, arguments, rules, kind, differentiate=IS_LONG or is_unusual or is_sampled)
+        is_custom = isinstance(function, jax.custom_jvp | jax.custom_vjp)
+        results = check(
+            call, arguments, rules, kind, differentiate=IS_LONG or is_custom or name.startswith(("lax", "nn"))
+        )
         # Outside its domain a function gives NaN, an infinity or zero, whatever it makes of a Param.
         assert not is_special or any(len(np.unique(x[np.isfinite(x)])) > min(1, x.size - 1) for x in results)
 
@@ -151,7 +161,8 @@ def test_a_stock_layer_takes_params_for_its_weights(name, variant):
     rules, kind = variant
     layer, *inputs = LAYERS[name]()
     layer = jax.tree.map(lambda x: np.asarray(x) if eqx.is_inexact_array(x) else x, layer)
-    if name == "BatchNorm" and kind not in ("dynamic", "ref"):  # it maps over its weights, which slices their masks
+    # BatchNorm maps over its weights, but compact storage, hooks and constraints need a static mask whole.
+    if name == "BatchNorm" and (kind == "compact" or (rules == "ruled" and kind in ("array", "hijax"))):
         with pytest.raises(ValueError, match="dynamic_mask=True"):
             check(lambda layer: layer(*inputs), layer, rules, kind)
         kind = "dynamic"

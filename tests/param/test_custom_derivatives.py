@@ -151,3 +151,16 @@ def test_a_solver_that_has_recorded_the_structure_of_its_arguments_gets_the_rule
 
     value, grad = jax.value_and_grad(remaining)(rate)
     close([value, *jax.tree.leaves(grad)], [np.exp(-0.5), -np.exp(-0.5) * slope], 1e-4)
+
+
+def with_first_entry_set(p):
+    p[0] = 2.0
+    return p
+
+
+@pytest.mark.parametrize(
+    "change", [lambda p: hp.wrap(p, storage="hijax"), lambda p: hp.freeze(p, dtype=jnp.float32), with_first_entry_set]
+)
+def test_a_release_that_cannot_work_still_raises_after_the_param_is_rebuilt(change):
+    with pytest.raises(TypeError, match="Release it before that call"):
+        jax.grad(lambda x: hp.unfreeze(change(jax.jit(lambda p: p)(hp.freeze(x)))).sum())(np.ones(2))

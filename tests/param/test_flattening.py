@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 
 import equinox as eqx
 import hypothesis
@@ -111,7 +112,7 @@ def test_so_does_one_that_begins_before_the_param_is_rebuilt(inner):
 )
 def test_zeros_that_a_map_has_moved_are_noticed(pruned, use):
     trained = jax.jit(lambda p: hp.map(lambda w: w + 1, p))(pruned)
-    for tree in (pruned, hp.unfreeze(hp.freeze(trained))):
+    for tree in (pruned, hp.unfreeze(hp.freeze(trained)), pickle.loads(pickle.dumps(pruned))):
         with pytest.raises(ValueError, match=r"zeros of this pruned Param.*dynamic_mask=True"):
             use(tm(jnp.flip, tree))
 

@@ -104,3 +104,18 @@ def test_an_unhashable_attribute_is_named():
 def test_another_way_of_reading_is_refused():
     with pytest.raises(TypeError, match=r"overrides `value`.*constraint="):
         type("Doubled", (hp.Param,), {"value": property(lambda self: 2 * self.raw)})
+
+
+@pytest.mark.parametrize("name", ["frozen", "mask", "bounds"])
+def test_a_rule_as_a_class_attribute_is_refused_also_in_a_mixin(name):
+    with pytest.raises(TypeError, match=f"overrides `{name}`.*constructor"):
+        type("Buffer", (type("Mixin", (), {name: True}), hp.Param), {})
+
+
+def test_equal_tuples_keep_their_own_types():
+    params = jax.tree.map(lambda x: x, [Named("w", 1.0, unit=unit) for unit in [(1,), (1.0,), (True,)]])
+    assert [type(p.unit[0]) for p in params] == [int, float, bool]
+
+
+def test_the_loss_of_a_pruning_criterion_gets_the_subclass():
+    assert hp.pruning.dense_gradient(lambda p: p * p.unit, Named("w", 1.0, unit=3))[""] == 3

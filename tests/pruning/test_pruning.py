@@ -332,3 +332,8 @@ def test_n_of_m_groups_along_the_inputs_of_attention_and_convolution_kernels():
         equal(masks[f"{name}/kernel"].reshape(-1, 4, outputs).sum(1), 2)
     joint = hp.pruning.n_of_m(1, 4, axis=lambda path, shape: range(len(shape) - 1))
     equal(hp.pruning.magnitude(np.arange(12.0).reshape(2, 2, 3), pattern=joint)[""].reshape(4, 3).sum(1), [0, 0, 0, 3])
+
+
+def test_a_loss_may_read_a_quantized_weight():
+    tree = hp.quantize({"q": np.ones((2, 10)), "v": V}, "q")
+    close(pruning.dense_gradient(lambda tree: (tree["q"] @ tree["v"]).sum(), tree)["v"], 2, 0.01)

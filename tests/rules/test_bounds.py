@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
-from helpers import ALL_KINDS, F, T, close, equal, make
+from helpers import ALL_KINDS, F, T, close, equal, make, step
 from iminuit import Minuit
 
 import hijax_params as hp
@@ -130,3 +130,19 @@ def test_only_the_optimizer_projects_and_rewinding_checks():
     assert optax.apply_updates(grad, grad).raw == -6
     with pytest.raises(ValueError, match="at 'w': .*outside its bounds"):
         hp.pruning.rewind({"w": p}, {"w": 9.0})
+
+
+def test_an_end_too_small_for_the_dtype_still_keeps_the_value_off_zero():
+    p, tx = hp.Param([1.0, -1.0], bounds=([1e-50, -5], [5, -1e-50])), hp.optimizer(optax.sgd(5.0))
+    push = np.float32([1, -1])
+    end = jax.lax.scan(lambda carry, _: (step(tx, *carry, push), None), (p, tx.init(p)), length=10)[0][0]
+    assert np.all(np.asarray(end.value * push) > 0)
+
+
+def test_a_cast_and_a_custom_derivative_put_no_check_into_a_step():
+    def loss(p):
+        return jax.nn.relu(p).sum() + hp.unfreeze(p, dtype=jnp.bfloat16).sum()
+
+    p = hp.Param([0.1, 0.05], bounds=(0, 0.1), hook=hp.hooks.scale(2))
+    assert "callback" not in jax.jit(jax.grad(loss)).lower(p).as_text()
+    assert 0.099 < float(hp.unfreeze(p, dtype=jnp.bfloat16)[0]) <= 0.1  # the nearest bfloat16 is above the bound

@@ -1,5 +1,7 @@
 """Promise 1: the derivative with respect to a held entry is exactly zero, by every route and transform."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -319,3 +321,20 @@ def test_a_frozen_right_hand_side_of_a_linear_solve():
     params = [hp.Param(jnp.full(3, 5.0), frozen=True), jnp.ones(3)]
     np.testing.assert_allclose(hp.unwrap(jax.grad(loss)(params)), [np.zeros(3), np.full(3, 5 * 8)])
     np.testing.assert_allclose(jax.hessian(lambda x: loss([params[0], x]))(params[1]), 5 * 8 * np.eye(3))
+
+
+@pytest.mark.parametrize(
+    ("change", "slope"),
+    [
+        (lambda p: hp.unfreeze(hp.freeze(p, dtype=jnp.bfloat16)), [1, 1, 1]),
+        (copy.deepcopy, [1, 1, 1]),
+        (lambda p: hp.map(lambda w: 2 * w, p), [2, 1, 2]),
+        (lambda p: hp.wrap(p, storage="compact"), [1, 1, 1]),
+    ],
+    ids=["cast", "deepcopy", "hp.map", "storage"],
+)
+def test_a_release_inside_a_trace_works_after_a_tree_function(change, slope, kind):
+    def loss(x):
+        return change(make(x, kind, mask=MASK)).replace(mask=True).astype(float).sum()
+
+    equal(jax.jit(jax.grad(loss))(X), slope)

@@ -1,11 +1,13 @@
 """Masks under slicing: a static one lines up or raises, and a dynamic one is data."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import F, T, close, equal, make, pairwise, step
+from helpers import KINDS, F, T, close, equal, make, pairwise, step
 
 import hijax_params as hp
 
@@ -121,3 +123,28 @@ def test_a_dynamic_mask_hardly_shows_in_a_norm():
     norm, grad = jax.value_and_grad(optax.tree.norm)(p)
     close(norm, np.linalg.norm(x), 1e-6)
     close(grad.raw, x / np.linalg.norm(x) * (x > 1))
+
+
+def test_a_cast_of_a_slice_does_not_take_the_whole_mask_for_its_own():
+    def total(p):
+        return jax.vmap(lambda column: hp.unfreeze(column, dtype=jnp.bfloat16).sum(), 1)(p).sum()
+
+    equal(jax.jit(jax.grad(total))(hp.Param(np.ones((3, 3)), mask=[T, F, T])).raw, [[1, 0, 1]] * 3)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda p: p.mask, lambda p: hp.wrap(p, dynamic_mask=True), pickle.dumps, jax.jit(lambda p: p.replace(2 * p))],
+)
+def test_nothing_else_takes_it_either(use):
+    column = jax.tree.map(lambda x: x[:, 1], hp.Param(np.ones((3, 3)), mask=[T, F, T]))
+    with pytest.raises(ValueError, match="static mask was made for"):
+        use(column)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_ensemble_keeps_its_structure_when_it_gets_new_numbers(kind):
+    members = jax.tree.map(lambda x: jnp.stack([x, x]), make([1.0, 2.0, 3.0], kind, mask=[T, F, T]))
+    new = jax.jit(lambda p: hp.map(lambda w: w * np.float32([[2], [3]]), p))(members)
+    assert jax.tree.structure(new) == jax.tree.structure(members)
+    equal(new.value, [[2, 2, 6], [3, 2, 9]])

@@ -188,3 +188,20 @@ def test_a_linear_solver_gives_the_right_values():
         lambda v: tm(lambda leaf: a @ leaf, v), make(1e-3 * X[0], "dynamic", mask=MASK[1])
     )
     np.testing.assert_allclose(x.value, np.linalg.solve(a, 1e-3 * X[0]), rtol=1e-4)
+
+
+def assigned(p, x):
+    p = p.copy()
+    p.value = x
+    return p
+
+
+@pytest.mark.parametrize("put", [hp.Param.replace, assigned])
+def test_new_numbers_get_no_derivative_past_a_lost_mask(put):
+    def slope(p):
+        return jax.grad(lambda x: put(p, 2 * x).sum())(X)
+
+    lost = tm(lambda x: x + 1, make(X, "dynamic", mask=MASK))
+    with pytest.raises(ValueError, match=LOST):
+        slope(lost)
+    assert np.isnan(jax.jit(slope)(lost)).all()

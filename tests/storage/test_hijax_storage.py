@@ -115,3 +115,9 @@ def test_converting_inside_a_derivative_keeps_it():
 def test_eval_shape():
     assert jax.eval_shape(cubes, make(X, "hijax")).shape == ()
     assert jax.eval_shape(lambda: make(X, "hijax", mask=MASK)).shape == (3,)
+
+
+@pytest.mark.parametrize("use", [hp.wrap, hp.summary, hp.ravel, hp.optimizer(optax.sgd(1.0)).init])
+def test_a_tree_function_refuses_a_bare_leaf_whose_rules_it_would_drop(use):
+    with pytest.raises(TypeError, match="bare leaf of a hijax Param.*Pass the Param itself"):
+        use([leaf(mask=MASK)])

@@ -111,3 +111,18 @@ def test_the_parts_of_different_derived_parameters_are_not_mixed():
             hp.map(average, *trees)
     for same in (adapted(), hp.unwrap(first, raw=True)):
         equal(hp.map(jnp.add, first, same)["w"].parts["a"].value, 2 * first["w"].parts["a"].value)
+
+
+def test_a_shared_param_is_not_mapped_with_only_one_of_its_two_gradients():
+    tree = dict.fromkeys("ab", hp.Param(1.0))
+    with pytest.raises(ValueError, match="one Param stands at 'a' and at 'b'.*hp.tie"):
+        hp.map(jnp.subtract, tree, jax.grad(lambda p: 2 * p["a"] + p["b"])(tree))
+    for other in (tree, {"a": hp.Param(1.0), "b": 1.0}):
+        new = hp.map(jnp.add, tree, other)
+        assert new["a"] is new["b"] and new["a"].value == 2
+
+
+def test_held_leaves_alone_the_pattern_that_keeps_an_adapter_off_pruned_entries():
+    pruned = hp.pruning.apply({"w": np.ones((2, 2))}, {"w": MASK})
+    adapted = hp.lora(pruned, "w", rank=1, key=jax.random.key(0), in_axes=0)
+    equal(hp.map(lambda w: w + 1, adapted, held=True)["w"].parts["mask"].value, MASK)

@@ -33,8 +33,8 @@ def abandon_traces(inside: object) -> None:
     traces: list[Any] = list(outwards(current_trace()))
     for trace in traces[: traces.index(inside)] if inside in traces else ():
         for each in (trace, getattr(trace, "tangent_trace", None)):
-            if each is not None and staging_trace(each) is each:
-                each.invalidate()
+            if each is not None and (staging := staging_trace(each)) is each:
+                staging.invalidate()
 
 
 class Closure:

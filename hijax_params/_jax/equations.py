@@ -24,9 +24,9 @@ def _hijax_forms(*names: str) -> set[type]:
     return set(filter(None, map(private.find, names)))
 
 
-CHECKPOINTS = {primitives.remat_p, *_hijax_forms("RematTraced")}
+CHECKPOINTS: set[Operation] = {primitives.remat_p, *_hijax_forms("RematTraced")}
 _CALLS = {primitives.jit_p, primitives.closed_call_p, *CHECKPOINTS}
-_CUSTOM = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
+_CUSTOM: set[Operation] = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
 _CUSTOM |= _hijax_forms("CustomJVPTraced", "CustomVJPTraced")
 _CALL_HIJAX = private.find("call_hi_primitive_p")
 

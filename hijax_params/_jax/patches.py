@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,7 @@ def defer_products_to(kind: type) -> None:
     def deferring(stock: Callable[[object, object], object]) -> Callable[[object, object], object]:
         return functools.wraps(stock)(lambda x, other: NotImplemented if isinstance(other, kind) else stock(x, other))
 
+    owner: Any
     for owner in filter(None, (private.find("ArrayImpl"), jax.core.Tracer)):
         owner.__matmul__ = deferring(owner.__matmul__)
 

@@ -88,7 +88,7 @@ def is_inside_derivative() -> bool:
     return any(map(is_derivative, outwards(current_trace())))
 
 
-def staging_trace(trace: object) -> object:
+def staging_trace(trace: object) -> Any:
     """The innermost `jit`, `scan`, `cond` or the like around `trace`: code there runs once, to be compiled."""
     return next((each for each in outwards(trace) if isinstance(each, _StagingTrace)), None)
 

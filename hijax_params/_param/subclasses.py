@@ -15,7 +15,7 @@ _RULES = ("frozen", "mask", "trainable", "dynamic_mask", "hook", "constraint", "
 REGISTRARS: list[Callable[[type], None]] = []  # each new subclass is given to these
 
 
-def register_all(kind: type, register: Callable[[type], None]) -> None:
+def register_all(kind: type[object], register: Callable[[type], None]) -> None:
     """Give `kind` and all its subclasses, later ones too, to a registry that goes by the exact type."""
     register(kind)
     for subclass in kind.__subclasses__():

@@ -83,7 +83,8 @@ class Rules:
         return self.fields() | {"mask": self.mask and self.mask.array, "bounds": self.bounds and self.bounds.pair}
 
     def replace(self, **changes: Any) -> Rules:
-        return Rules.of(**(self.fields() | {"subclass": self.subclass, "is_pruned": self.is_pruned} | changes))
+        fields = {**self.fields(), "subclass": self.subclass, "is_pruned": self.is_pruned, **changes}
+        return Rules.of(**fields)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Rules) and (self is other or self._compared == other._compared)

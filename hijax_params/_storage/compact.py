@@ -115,6 +115,12 @@ def layout_of(rules: Rules) -> Layout:
     return _LAYOUTS[rules.mask]
 
 
+class _Packed(Leaves):
+    """Traced leaves, with the array that they were made from. Another mask must start from that, which is not held."""
+
+    raw: jax.Array
+
+
 class CompactStorage(Storage):
     keys = ("trainable", "held")
     packs_trainable = True
@@ -134,8 +140,12 @@ class CompactStorage(Storage):
         if isinstance(raw, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct((*stack, *layout.entries_shape), raw.dtype), raw
         trainable = rules.replace(frozen=False).trainable(raw)
-        # `custom_gradient` finds a mask as a hold on the array that its function captured.
-        return _over(len(stack), layout.gather)(hold(raw, trainable)), jnp.where(trainable, 0, raw)
+        held = hold(raw, trainable)  # `custom_gradient` finds a mask as a hold on the array that its function captured
+        leaves = _over(len(stack), layout.gather)(held), jnp.where(trainable, 0, held)
+        if held is not raw:
+            leaves = _Packed(leaves)
+            leaves.raw = raw
+        return leaves
 
     def with_mask(self, leaves: Leaves, rules: Rules, mask: MaskLike | None) -> tuple[Leaves, Rules]:
         return self.pack(self.unpack(leaves, rules), rules, mask)
@@ -147,6 +157,8 @@ class CompactStorage(Storage):
         return leaves[1]
 
     def unpack(self, leaves: Leaves, rules: Rules) -> jax.Array:
+        if isinstance(leaves, _Packed):
+            return leaves.raw
         (entries, held), layout = leaves, layout_of(rules)
         if isinstance(held, jax.ShapeDtypeStruct):
             return leaves[1]

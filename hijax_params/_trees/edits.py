@@ -129,7 +129,9 @@ def _by_layer(
             # A part has its layers where the weight has them, or at its end if it has too few axes for that.
             ndim = site.param.ndim
             places = {min(axis, ndim - len(layers) + i): sizes[axis] for i, axis in enumerate(layers)}
-            found[site] = np.False_ if site.is_fixed_part else pattern.reshape([places.get(i, 1) for i in range(ndim)])
+            found[site] = (
+                np.zeros((), bool) if site.is_fixed_part else pattern.reshape([places.get(i, 1) for i in range(ndim)])
+            )
     return found
 
 
@@ -156,7 +158,7 @@ def _picked(index: object, shape: Shape) -> np.ndarray:
     return picked
 
 
-def _with_entries(param: Param, picked: np.ndarray, held: bool) -> Param:
+def _with_entries(param: Param, picked: Booleans, held: bool) -> Param:
     mask = np.True_ if param.mask is None else param.mask
     with jax.numpy_rank_promotion("allow"):
         if held:

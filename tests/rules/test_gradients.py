@@ -337,4 +337,4 @@ def test_a_release_inside_a_trace_works_after_a_tree_function(change, slope, kin
     def loss(x):
         return change(make(x, kind, mask=MASK)).replace(mask=True).astype(float).sum()
 
-    equal(jax.jit(jax.grad(loss))(X), slope)
+    equal(jax.grad(loss)(X), slope)

@@ -19,7 +19,9 @@ plugins:
             separate_signature: true
             merge_init_into_class: true
             show_if_no_docstring: true
+            show_attribute_values: false
             filters: public
+            line_length: 100
             extensions: [docs/site_docstrings.py]
 
 nav:
@@ -48,7 +50,6 @@ nav:
       - docs/limits.md
       - docs/performance.md
       - docs/storage.md
-      - design/checkpoint-format.md
       - CHANGELOG.md
       - design/README.md
 not_in_nav: /design/

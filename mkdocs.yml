@@ -20,6 +20,7 @@ plugins:
             merge_init_into_class: true
             show_if_no_docstring: true
             show_attribute_values: false
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             filters: public
             line_length: 100
             extensions: [docs/site_docstrings.py]

@@ -15,7 +15,12 @@ class Reference(griffe.Extension):
         if obj.docstring:
             obj.docstring.value = EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
 
-    def on_class_members(self, *, cls, **_):
+    def on_function_instance(self, *, func, **_):
+        """Hypothesis passes `draw` itself."""
+        if any(decorator.callable_path == "hypothesis.strategies.composite" for decorator in func.decorators):
+            del func.parameters["draw"]
+
+    def on_class(self, *, cls, **_):
         for name in list(cls.members):
             if name != "__init__" and (name.startswith("_") or INTERNAL.fullmatch(f"{cls.name}.{name}")):
                 cls.del_member(name)

@@ -5,6 +5,7 @@ take turns in one process. For memory each has a process of its own (Linux only)
 """
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import json
@@ -93,11 +94,18 @@ def ours(job, specialized=True):
     return jax_stepper(hp.jit, jax.value_and_grad(loss_of_params), lora.tx, params)
 
 
+@dataclasses.dataclass
 class Adapted:
     """Stands for a weight in the model's `x @ weight.T`, so that the hand-split version has the same layers."""
 
-    def __init__(self, base, a, b, scale):
-        self.base, self.a, self.b, self.scale, self.T = base, a, b, scale, self
+    base: object
+    a: object
+    b: object
+    scale: float
+
+    @property
+    def T(self):
+        return self
 
     def __rmatmul__(self, x):
         return x @ self.base.T + self.scale * (x @ self.a) @ self.b
@@ -112,6 +120,7 @@ def by_hand(job):
     from examples import lora
     from examples.llama import Llama
 
+    jax.tree_util.register_dataclass(Adapted, ["base", "a", "b"], ["scale"])  # it passes through `jax.checkpoint`
     model = Llama.from_config(job["folder"] / "config.json")
     base = hp.unwrap(lora.load_base(model, job["folder"], job["bits"]))
     layers = base["model"].pop("layers")

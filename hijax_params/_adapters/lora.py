@@ -82,6 +82,8 @@ def lora(
         else:
             use = agreed_use(uses[site.view], weight.shape, stated)
             axes, inputs_from = WeightAxes.of(weight.ndim, use.layers, use.inputs), use.kind
+            if is_table(uses[site.view]) and any(each.kind == "product" for each in uses[site.view]):
+                inputs_from = "lookup and product"
         formula = Lora.along(axes, rank if alpha is None else alpha, inputs_from, used_by is None and stacked is None)
         parts = initial_factors(axes, weight, rank, key_for(key, site.path))
         if (kept := _unpruned(site, sites)) is not None:

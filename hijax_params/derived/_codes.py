@@ -16,6 +16,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 BYTE = np.dtype(jnp.float8_e4m3fnuz)
 _NAN = 0x80
@@ -45,8 +46,8 @@ class Codes(abc.ABC):
         """The parts that hold these codes."""
 
     @abc.abstractmethod
-    def levels(self, parts: Parts, axis: int) -> jax.Array:
-        """The levels of the stored codes, in float32."""
+    def levels(self, parts: Parts) -> list[jax.Array]:
+        """The levels of the stored codes in float32, with one array for each code of an entry."""
 
 
 class _Floats(Codes):
@@ -60,8 +61,8 @@ class _Floats(Codes):
     def stored(self, codes: jax.Array, axis: int) -> Parts:
         return {"codes": codes}
 
-    def levels(self, parts: Parts, axis: int) -> jax.Array:
-        return parts["codes"].astype(jnp.float32)
+    def levels(self, parts: Parts) -> list[jax.Array]:
+        return [parts["codes"].astype(jnp.float32)]
 
 
 class _Int8(Codes):
@@ -79,19 +80,10 @@ class _Int8(Codes):
         magnitudes = jnp.abs(codes).astype(jnp.uint8)
         return {"codes": _as_floats(jnp.where(codes < 0, magnitudes | 0x80, magnitudes))}
 
-    def levels(self, parts: Parts, axis: int) -> jax.Array:
-        # On a CPU one lookup is the fewest operations. On a TPU a lookup for each entry is slow.
-        return jax.lax.platform_dependent(
-            _as_bytes(parts["codes"]), cpu=functools.partial(_looked_up, _INT8_LEVELS), default=_int8_levels
-        )
-
-
-def _int8_levels(stored: jax.Array) -> jax.Array:
-    magnitudes = (stored & 0x7F).astype(jnp.float32) / 128
-    return jnp.where(stored == _NAN, jnp.nan, jnp.where(stored < 0x80, magnitudes, -magnitudes))
-
-
-_INT8_LEVELS = np.float32([*range(128), np.nan, *range(-1, -128, -1)]) / 128  # the same, for each byte
+    def levels(self, parts: Parts) -> list[jax.Array]:
+        stored = _as_bytes(parts["codes"], jnp.int8)  # the sign bit counts -128 here
+        integers = jnp.where(stored < 0, -128 - stored, stored)
+        return [jnp.where(stored == -128, jnp.nan, integers.astype(jnp.float32) / 128)]
 
 
 class _Uint8(Codes):
@@ -106,8 +98,8 @@ class _Uint8(Codes):
     def stored(self, codes: jax.Array, axis: int) -> Parts:
         return _keyed(codes, axis)
 
-    def levels(self, parts: Parts, axis: int) -> jax.Array:
-        return _unkeyed(parts).astype(jnp.float32) / 128
+    def levels(self, parts: Parts) -> list[jax.Array]:
+        return [_unkeyed(parts).astype(jnp.float32) / 128]
 
 
 class _Nibbles(Codes):
@@ -131,22 +123,18 @@ class _Nibbles(Codes):
         first, second = (jax.lax.slice_in_dim(codes, start, None, 2, axis) for start in (0, 1))
         return _keyed(first | second << 4, axis)
 
-    def levels(self, parts: Parts, axis: int) -> jax.Array:
-        # One lookup for both halves of a byte is faster on a CPU than shifts or selects.
-        levels = _looked_up(np.stack([np.tile(self.table, 16), np.repeat(self.table, 16)], -1), _unkeyed(parts))
-        return jax.lax.collapse(jnp.moveaxis(levels, -1, axis + 1), axis, axis + 2)
-
-
-def _looked_up(table: np.ndarray, stored: jax.Array) -> jax.Array:
-    return jnp.asarray(table).at[stored].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def levels(self, parts: Parts) -> list[jax.Array]:
+        table, stored = jnp.asarray(self.table), _unkeyed(parts)
+        halves = stored & 0x0F, stored >> 4
+        return [table.at[half].get(mode="promise_in_bounds", wrap_negative_indices=False) for half in halves]
 
 
 def _as_floats(stored: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(stored, BYTE)
 
 
-def _as_bytes(part: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(part.astype(BYTE), jnp.uint8)  # a map may have widened it
+def _as_bytes(part: jax.Array, dtype: DTypeLike = jnp.uint8) -> jax.Array:
+    return jax.lax.bitcast_convert_type(part.astype(BYTE), dtype)  # a map may have widened it
 
 
 def _keyed(stored: jax.Array, axis: int) -> Parts:

@@ -96,7 +96,8 @@ class Lora(Formula, name="lora"):
         in_axes: the inputs among the axes of one layer, counted from the end.
         layer_axes: the axes of layers in the whole stack. Empty if they are its first, however many those are.
         inputs_from: how `hp.lora` knew the inputs: "default", "given", or the use that `used_by` showed, which is
-            "product", "lookup" or "grouped" (a convolution in groups). Empty if that was not recorded.
+            "product", "lookup", "lookup and product" (a table that is also the head) or "grouped" (a convolution in
+            groups). Empty if that was not recorded.
         default_layers: whether it assumed that there are no layers. This and `inputs_from` say nothing about the
             value, so equality ignores them.
     """

@@ -151,7 +151,8 @@ def test_a_table_or_a_tie_is_adapted_when_it_is_named():
         found(tied, language_model, "embed") == found(LANGUAGE_MODEL, language_model, "embed") == {"embed": ((), (0,))}
     )
     assert found(tied, language_model, "head") == {"head": ((), (0,))}
-    assert hp.lora(tied, "embed", rank=2, key=KEY, used_by=language_model)["embed"].fn.inputs_from == "lookup"
+    for tree, use in [(tied, "lookup and product"), (LANGUAGE_MODEL | shapes(head=(6, 9)), "lookup")]:
+        assert hp.lora(tree, "embed", rank=2, key=KEY, used_by=language_model)["embed"].fn.inputs_from == use
 
 
 def test_a_weight_that_is_used_through_its_tie_alone_is_found():

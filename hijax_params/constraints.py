@@ -33,7 +33,12 @@ class Constraint(abc.ABC):
     def to_raw(self, value: jax.Array, *, on_edge: bool = False) -> jax.Array:
         """`inverse`, checked. A traced value cannot be checked, and becomes NaN or infinite if it is outside.
 
-        `on_edge` accepts an end, which a large raw number rounds to, and gives such a number for it.
+        Args:
+            value: an array inside the constraint.
+            on_edge: also accept an end, which a large raw number rounds to, and give such a number for it.
+
+        Returns:
+            The raw numbers.
         """
         if isinstance(self, Builtin) and jnp.iscomplexobj(value):
             raise TypeError(f"the constraint {self!r} needs real numbers, but the value is {value.dtype}.")
@@ -146,7 +151,10 @@ class _Custom(Constraint):
 
 
 def positive() -> Constraint:
-    """Keep the value above zero: `value = softplus(raw)`.
+    """Keep the value above zero.
+
+    Returns:
+        The constraint `value = softplus(raw)`.
 
     >>> print(hp.Param(jnp.log(2.0), constraint=hp.constraints.positive()).replace(raw=30.0).value)
     30.0
@@ -155,7 +163,14 @@ def positive() -> Constraint:
 
 
 def interval(lo: float, hi: float) -> Constraint:
-    """Keep the value between `lo` and `hi` with a sigmoid, or with a softplus if one of them is infinite.
+    """Keep the value between two ends with a sigmoid, or with a softplus if one of them is infinite.
+
+    Args:
+        lo: the lower end, which the value never reaches.
+        hi: the upper end, likewise.
+
+    Returns:
+        A constraint.
 
     >>> print(hp.Param(2.0, constraint=hp.constraints.interval(1, 3)).raw)
     0.0
@@ -164,7 +179,14 @@ def interval(lo: float, hi: float) -> Constraint:
 
 
 def custom(forward: Callable[[jax.Array], jax.Array], inverse: Callable[[jax.Array], jax.Array]) -> Constraint:
-    """Your own constraint: `value = forward(raw)` and `raw = inverse(value)`, on each entry alone.
+    """Your own constraint, from two functions that act on each entry alone.
+
+    Args:
+        forward: from `.raw` to `.value`.
+        inverse: from `.value` to `.raw`.
+
+    Returns:
+        A constraint.
 
     >>> print(hp.Param(1.0, constraint=hp.constraints.custom(jnp.exp, jnp.log)).raw)
     0.0

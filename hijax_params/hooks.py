@@ -1,5 +1,10 @@
 """Gradient hooks: functions from cotangent to cotangent, for `Param(..., hook=)`.
 
+A hook gets zeros at held entries, and what it returns there is discarded. That of a frozen Param may not be called at
+all. With a constraint it gets the gradient of `.value`. If `vmap` maps over the Param, the hook sees one member at a
+time. A weight that the batch shares has one read, whose gradient is the sum. `.raw` and `jax.tree.leaves` skip the
+hook, except that a hijax leaf without a constraint carries it.
+
 The hooks here compare by value, so equal Params never recompile, and they can be saved in a checkpoint.
 """
 
@@ -61,7 +66,14 @@ class _Scale(Builtin, name="scale"):
 
 
 def clip(lo: float, hi: float) -> Hook:
-    """Clip each entry of the gradient to `[lo, hi]`; for complex entries, each part.
+    """Clip each entry of the gradient, or each part of a complex one.
+
+    Args:
+        lo: the least value.
+        hi: the greatest.
+
+    Returns:
+        A hook.
 
     >>> w = hp.Param(jnp.array([0.1, 2.0]), hook=hp.hooks.clip(-0.5, 0.5))
     >>> print(jax.grad(lambda w: (w**2).sum())(w).raw)
@@ -71,7 +83,13 @@ def clip(lo: float, hi: float) -> Hook:
 
 
 def clip_norm(max_norm: float) -> Hook:
-    """Shorten the gradient to a Euclidean norm of at most `max_norm`. Held entries do not count.
+    """Shorten the gradient if it is too long. Held entries do not count.
+
+    Args:
+        max_norm: the greatest Euclidean norm.
+
+    Returns:
+        A hook.
 
     >>> w = hp.Param(jnp.zeros(2), hook=hp.hooks.clip_norm(5))
     >>> print(jax.grad(lambda w: w @ jnp.array([0.0, 8.0]))(w).raw)
@@ -81,7 +99,13 @@ def clip_norm(max_norm: float) -> Hook:
 
 
 def scale(factor: float) -> Hook:
-    """Multiply the gradient by `factor`. A negative factor reverses it.
+    """Multiply the gradient by a number.
+
+    Args:
+        factor: the number. A negative one reverses the gradient.
+
+    Returns:
+        A hook.
 
     >>> print(jax.grad(lambda w: 3 * w)(hp.Param(1.0, hook=hp.hooks.scale(-1))).raw)
     -3.0

@@ -83,7 +83,7 @@ register(
     }
 )
 
-# Pickles of release 0.1 name private modules. These have moved since; `tests/stored/` notices if another does.
+# Pickles of release 0.1 name private modules. These have moved since, and `tests/stored/` notices if another does.
 for _name, _module in {
     "_masks": masks,
     "_hitype": hitype,

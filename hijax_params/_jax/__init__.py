@@ -1,1 +1,1 @@
-"""All that knows JAX's versions, private names, jaxprs and call stacks. Nothing here knows what a Param is."""
+"""The code that depends on JAX's versions, private names, jaxprs and call stacks. None of it refers to Param."""

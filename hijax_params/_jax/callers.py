@@ -1,8 +1,8 @@
-"""Who is flattening a Param: the one file that reads the call stack.
+"""Finding the function that flattens a Param. This is the only file that reads the call stack.
 
-The pytree protocol does not say who flattens a node, and in these cases the answer must differ:
+The pytree protocol does not tell a node who flattens it, and in these cases the leaves must depend on that:
 
-| who asks | about | why |
+| for | the caller is | why |
 |---|---|---|
 | hooks, constraints, Derived, Refs | `custom_jvp`, `custom_vjp`, `associative_scan` | code for arrays needs `.value` |
 | hijax storage | JAX itself, Equinox, `jax.tree.reduce` | they refuse a hijax value, skip it, or have no use for it |
@@ -10,7 +10,7 @@ The pytree protocol does not say who flattens a node, and in these cases the ans
 | ref storage | `jax.grad` or a Jacobian | JAX refuses a Ref in words that do not mention `Trainer` |
 | ref storage | `stop_gradient`, collectives | they map over leaves, and would skip or refuse a Ref |
 
-The first question runs these callers on a probe. If this JAX answers otherwise, every question raises.
+The first call of `flattener` runs these callers on a probe. If it does not recognise one of them, every call raises.
 """
 
 from __future__ import annotations
@@ -30,10 +30,8 @@ from .tracing import JAX_VERSION
 _OURS = ("hijax_params._jax", "hijax_params._storage", "hijax_params._param")
 _TREE_UTILITIES = ("jax._src.tree_util", "jax._src.tree", "jax._src.flattree")
 _DERIVATIVES = ("value_and_grad_f", "jacfun")
-_RULE_SETTERS = (
-    "defjvp",
-    "defvjp",
-)  # JAX's flags change the class of a custom derivative, but it keeps these
+# JAX's upgrade flags change the class of a custom derivative, but each such class has one of these methods.
+_RULE_SETTERS = ("defjvp", "defvjp")
 _ASSOCIATIVE_SCAN = inspect.unwrap(jax.lax.associative_scan).__code__
 _LEAFWISE = {f.__globals__["__name__"] for f in (inspect.unwrap(jax.lax.stop_gradient), inspect.unwrap(jax.lax.psum))}
 _CONSTRAIN = inspect.unwrap(jax.lax.with_sharding_constraint).__code__
@@ -92,10 +90,10 @@ class Caller(NamedTuple):
 
 
 def flattener() -> Caller:
-    """Who is flattening the pytree node that asks."""
-    if surprise := _first_surprise():
+    """The caller of the flatten method that is running."""
+    if name := _first_unrecognised():
         raise NotImplementedError(
-            f"hijax_params cannot tell who flattens a Param under jax {JAX_VERSION}: it does not recognise {surprise}. "
+            f"hijax_params cannot tell who flattens a Param under jax {JAX_VERSION}: it does not recognise {name}. "
             'Hooks, constraints, Derived and the "hijax" and "ref" storages need that. Upgrade hijax_params, or '
             "install an earlier jax. Flags, masks and bounds work as they are."
         )
@@ -134,7 +132,8 @@ class _Probe:
 
 
 @functools.cache
-def _first_surprise() -> str | None:
+def _first_unrecognised() -> str | None:
+    """The name of the first of JAX's functions that `Caller` misjudges, or None."""
     forward, reverse = jax.custom_jvp(lambda x: x), jax.custom_vjp(lambda x: x)
     forward.defjvp(lambda x, t: (*x, *t))
     reverse.defvjp(lambda x: (x, None), lambda _, g: (g,))

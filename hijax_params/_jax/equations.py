@@ -84,7 +84,7 @@ def contains(equation: JaxprEqn, wanted: Wanted) -> bool:
 
 
 def bodies(equation: JaxprEqn) -> list[Body]:
-    """The jaxprs that `equation` runs. Ask only if one of them matters: an equation that is not known raises."""
+    """The jaxprs that `equation` runs. An unknown equation raises, so call this only if its contents matter."""
     kind, params, count = operation(equation), equation.params, len(equation.invars)
     jaxprs = inner_jaxprs(equation)
     if kind in _CALLS or kind in _CUSTOM:

@@ -1,7 +1,7 @@
 """A linear map whose matrix is made from constants at each use, so that the backward pass keeps only those.
 
-`jax.checkpoint` does not suffice: XLA makes all the matrices of the forward pass at its start. Here each waits for
-its operand, and the operand itself is not kept.
+`jax.checkpoint` does not suffice: XLA makes all the matrices of the forward pass at its start. Here a barrier delays
+each matrix until its operand exists, and the operand is not kept for the backward pass.
 """
 
 from __future__ import annotations
@@ -41,10 +41,10 @@ def _run(*operands: jax.Array, function: Function) -> jax.Array:
     x, *constants = together(*operands)
     if not (any(each.dtype.itemsize == 1 for each in constants) and is_partitioned(*operands)):
         return function(x, *constants)
-    # Codes that follow the product cannot tell the partitioner how they split it. This twin does, and XLA then
-    # removes it.
-    twin = function(jax.lax.stop_gradient(x), *constants)
-    return sharded_like(function(x, *constants, follow=True), twin)
+    # With `follow`, the sharding of the codes no longer reaches the result. A second, ordinary product passes it on to
+    # the partitioner, and XLA then removes that product.
+    ordinary = function(jax.lax.stop_gradient(x), *constants)
+    return sharded_like(function(x, *constants, follow=True), ordinary)
 
 
 def _result_type(*types: ShapedArray, function: Function) -> ShapedArray:
@@ -52,7 +52,7 @@ def _result_type(*types: ShapedArray, function: Function) -> ShapedArray:
 
 
 def _jvp(primals: list[jax.Array], tangents: list[Any], *, function: Function) -> tuple[jax.Array, object]:
-    """The value is computed in the open, where the policy of a checkpoint can see a product and save it."""
+    """The value is computed outside the primitive, so that a checkpoint's policy can see the product and save it."""
     result = _run(*primals, function=function)
     if isinstance(tangents[0], ad.Zero):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())

@@ -1,4 +1,4 @@
-"""What the rewriter needs to know of a traced program and of the parameters of its equations."""
+"""Reading a traced program and the parameters of its equations, for `hp.specialize`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeping derived arrays on the devices of the array that they belong to. On one device all of this does nothing."""
+"""Keeping new arrays on the devices of the array that they belong to. On one device all of this does nothing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Questions about tracers and traces that JAX's public interface does not answer."""
+"""Facts about tracers and traces that JAX's public interface does not give."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def is_differentiated(x: object) -> bool:
 
 
 def is_forward_mode(x: object) -> bool:
-    """Whether that is a forward-mode derivative, whose arguments look like any value that is computed from them."""
+    """Whether a forward-mode derivative traces `x`. Its arguments cannot be told from what is computed from them."""
     return isinstance(x, ad.JVPTracer)
 
 

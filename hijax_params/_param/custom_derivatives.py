@@ -1,9 +1,12 @@
-"""What a parameter whose value is not its leaf is to a function with a custom derivative.
+"""Deciding whether a function with a custom derivative gets a parameter's value, or its leaves and rules.
 
 Such a function takes its argument either for an array or for a pytree, and its rule does the same. A rule for arrays
-would put tangents through a constraint or a Derived's function, and skip or repeat a hook, so it must get `.value`.
-A solver steps on the leaves and returns the tree, so it must get the rules. The only evidence is the function itself,
-so it is traced to see what it does with the parameter.
+would put tangents through a constraint or a Derived's function, and skip or repeat a hook, so it must get `.value`. A
+solver steps on the leaves and returns the tree, so it must get the rules. The only evidence is the function itself, so
+it is traced to see what it does with the parameter.
+
+A parameter's *reading* is what turns its leaves into its value: a Param's rules, or a Derived's function. Parameters
+with the same reading are decided together, because a `jit` inside the function keeps the reading and not the object.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from .._jax.callers import Caller
 from .._jax.closure import abandon_traces
 from .._jax.tracing import current_trace
 
-# While a function is being watched, the readings whose use is still open, and the trace that watches it.
+# While a function is traced here: the readings that it has not yet used as a pytree, and that trace.
 _OPEN = contextvars.ContextVar[tuple[set[Hashable], object] | None]("open", default=None)
 
 # JAX flattens the arguments of one call several times. By the id of each parameter: the function, and what was found.

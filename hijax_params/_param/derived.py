@@ -40,11 +40,16 @@ class Derived(custom_derivatives.Readable):
     `fn` may be an object with these members, which are all optional:
 
     - `take(index, **parts)`, `matmul(x, **parts)` and `rmatmul(x, **parts)` give `w[index]`, `w @ x` and `x @ w` more
-      cheaply than the value does, or None. They get the parts themselves.
+      cheaply than the value does, or None. They get the parts themselves. `index` is an array of integers, and `x` is
+      a matrix. Under `hp.specialize` each product that sums over one axis becomes one of these calls.
     - `parts_for(value)` gives arrays, by name, for the parts that take a loaded value. An adapter's is its base.
     - `stacked` is the number of leading axes that are layers, for `hp.specialize` and for `index=`.
     - `astype(dtype)` gives the function for a value of that dtype, where `dtype=` must leave the parts as they are.
     - `frozen_because` is the message for an attempt to release a part, and `label` is what `summary` shows.
+
+    Args:
+        fn: a hashable function that takes the values of the parts by keyword, and returns one array.
+        **parts: its arguments.
 
     >>> def weight_norm(length, direction):
     ...     return length * direction / jnp.linalg.norm(direction)
@@ -194,7 +199,7 @@ def with_parts(fn: Function, parts: Mapping[str, Any]) -> Derived:
 
 
 def resolved(tie: Tie, resolve: Callable[[], jax.Array]) -> Derived:
-    """A tie that can be read, also by `jnp` and jitted functions. A derivative or a map forgets that."""
+    """A tie that can be read, also by `jnp` and jitted functions. A derivative or a map returns an unreadable one."""
     derived = with_parts(tie, {})
     derived._resolve = resolve
     return derived

@@ -98,23 +98,23 @@ def share_value(param: Param, value: object) -> None:
 
 
 class Edits:
-    """A `with` block of changes to parameters. Those to Refs wait for its end, so one that fails changes nothing."""
+    """A `with` block of changes to parameters. Refs are written at its end, so a failure changes nothing."""
 
     def __init__(self) -> None:
-        self._waiting: list[Callable[[], None]] = []
+        self._pending: list[Callable[[], None]] = []
 
     def __enter__(self) -> Edits:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        for write in self._waiting if error is None else ():
+        for write in self._pending if error is None else ():
             write()
 
     def put(self, leaf: Any, raw: jax.Array, **options: Unpack[Options]) -> Any:
         """What stands in the place of `leaf`, a Param, a Ref or an array, once it has `raw` and these options."""
         if not refs_of(leaf):
             return leaf.replace(raw=raw, **options) if isinstance(leaf, Param) else raw
-        self._waiting.append(functools.partial(_write, leaf, raw, options))
+        self._pending.append(functools.partial(_write, leaf, raw, options))
         return leaf
 
 

@@ -45,6 +45,18 @@ from .printing import param_repr
 class Param(custom_derivatives.Readable):
     """An array that carries its own training rules, which any `jax.grad` obeys.
 
+    A Param reads as its `.value` in operators, indexing, array methods, `jnp` and `np.asarray`. `p.value = x`,
+    `p[index] = x` and `p.raw = x` assign, also to held entries, and keep the shape and the dtype. A value is refused if
+    it is outside its bounds, or outside its constraint or on its edge.
+
+    A `custom_jvp` or `custom_vjp` function that only reads a Param as an array, or returns it unchanged, gets its
+    value. That is one read, so the hook runs once, outside. One that maps over it, flattens it or returns it in a tree,
+    as a solver does, gets the Param with its rules, and so do its other arguments that have the same rules.
+
+    A subclass obeys every rule. JAX's transforms and the tree functions keep its class and its attributes, and do not
+    call `__init__` again. The attributes are static data, so they must be hashable. A subclass cannot override `value`,
+    `raw` or a rule, and `jax.export` cannot serialize it.
+
     Args:
         value: an array of a floating-point or complex dtype, which is kept.
         frozen: hold the whole parameter.
@@ -53,10 +65,8 @@ class Param(custom_derivatives.Readable):
         hook: a function from cotangent to cotangent, applied to each read in reverse mode. See `hp.hooks`.
         constraint: `.value` is then a function of the unconstrained `.raw`. See `hp.constraints`.
         storage: "array", "hijax", "ref" or "compact".
-        bounds: `(lo, hi)`, closed, for each entry. `hp.optimizer` and `hp.Trainer` project each step into them.
-
-    A subclass is a Param in every respect. Its own attributes are static data, so they must be hashable. JAX's
-    transforms and the tree functions keep them and the class, and do not call `__init__` again.
+        bounds: `(lo, hi)`, closed, for each entry. `hp.optimizer` and `hp.Trainer` project each step into them. An end
+            that the dtype cannot hold is rounded inwards.
 
     A gradient is a Param too. Read it with `.raw`:
 
@@ -233,7 +243,10 @@ class Param(custom_derivatives.Readable):
 
     @property
     def mask(self) -> Booleans | None:
-        """Booleans that are True where an entry may train, or None. `frozen` does not change them."""
+        """Booleans that are True where an entry may train, or None. `frozen` does not change them.
+
+        It raises if a dynamic mask is lost, or if the value was sliced and a static mask no longer lines up with it.
+        """
         return self._storage.mask(self._leaves, self._rules)
 
     @mask.setter
@@ -251,14 +264,17 @@ class Param(custom_derivatives.Readable):
 
     @property
     def dynamic_mask(self) -> bool:
+        """Whether the mask is data, and not a part of the tree's structure."""
         return self._rules.dynamic_mask
 
     @property
     def hook(self) -> Hook | None:
+        """The function that each read applies to its cotangent, or None."""
         return self._rules.hook
 
     @property
     def constraint(self) -> Constraint | None:
+        """What turns `.raw` into `.value`, or None."""
         return self._rules.constraint
 
     @property
@@ -268,6 +284,7 @@ class Param(custom_derivatives.Readable):
 
     @property
     def storage(self) -> StorageName:
+        """How the numbers are laid out as pytree leaves."""
         return cast(StorageName, self._rules.storage)
 
     @property
@@ -283,10 +300,16 @@ class Param(custom_derivatives.Readable):
         return self._storage.like(self._leaves).sharding
 
     def replace(self, value: Value | None = None, *, raw: Value | None = None, **options: Unpack[Options]) -> Self:
-        """Return a Param with a new `value` or `raw` or new options, and the rest as in this one.
+        """Return a Param with new numbers or new options, and the rest as in this one.
 
-        A new constraint keeps `.value`. With ref storage, the result is a copy if it gets numbers, a flag or a mask.
-        With only another hook, it is a view that shares all three.
+        Args:
+            value: a new `.value`, in any shape and dtype.
+            raw: a new `.raw`, in the place of `value`.
+            **options: the keywords of the constructor. A new constraint keeps `.value`.
+
+        Returns:
+            A Param of the same class. With ref storage it is a copy if it gets numbers, a flag or a mask. With only
+            another hook it is a view, which shares all three.
 
         >>> hp.Param(jnp.ones(2), frozen=True).replace(value=jnp.zeros(3))
         Param([0., 0., 0.], dtype=float32, frozen=True)

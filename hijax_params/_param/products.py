@@ -1,7 +1,7 @@
-"""`w[ids]`, `w @ x` and `x @ w` for the weights that have a cheap way to them: compact, adapted and quantized ones.
+"""`w[ids]`, `w @ x` and `x @ w` without building the dense weight, for compact, adapted and quantized ones.
 
-That way is `hp.specialize` of the one operation, so each product is written once. It is in a layer above this one,
-which installs it here when the library is imported.
+Each is `hp.specialize` of the one operation, so each product is written once. That function is in a higher layer, which
+assigns `specialized` when the library is imported.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Shortening an update so that adding it, in any way, crosses no bound.
 
-From a large value no rounded sum lands on a small bound. The update then stops just inside, and the next one is exact.
+If the value is much larger than its bound, no rounded sum may land exactly on that bound. The update then stops just
+inside, and the next one reaches it.
 """
 
 from __future__ import annotations

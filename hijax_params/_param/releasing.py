@@ -1,7 +1,8 @@
 """Releasing a Param inside the trace that held it.
 
 A Param keeps its leaves as they were before its rules, so a release undoes a hold. A map or a transform makes a new
-Param from the held leaves, and that cannot be undone. Releasing such a one must not pass for a gradient of zero.
+Param from the held leaves, which are then *cut* off from their derivative for good. Releasing that Param must raise, as
+it would otherwise get a gradient of zero.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from .._rules.hold import refuse_derivative
 from .._rules.rules import Rules
 from .._storage import Leaves
 
-_HELD_INSIDE: weakref.WeakKeyDictionary[object, set[Rules]] = weakref.WeakKeyDictionary()  # by trace
+# For each running trace, the rules that were set inside it and hold something.
+_HELD_INSIDE: weakref.WeakKeyDictionary[object, set[Rules]] = weakref.WeakKeyDictionary()
 
 _MESSAGE = (
     "a Param was frozen or masked inside this derivative, went through jax.tree.map, jit or a loop, and is released "

@@ -35,13 +35,9 @@ def recording_reads() -> Iterator[None]:
         _RECORDING.reset(token)
 
 
-def is_recording() -> bool:
-    return _RECORDING.get()
-
-
 def is_guarded(leaf: object) -> bool:
-    """Whether a read of a Param's `leaf` may skip the rules, which a differentiation tracer met on its way in."""
-    return is_differentiated(leaf) and not is_recording()
+    """Whether a read may skip the rules, because `leaf` traces a derivative and so met them when it was put in."""
+    return is_differentiated(leaf) and not _RECORDING.get()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,7 +89,7 @@ def _jvp(primals: list[jax.Array], tangents: list[Any], *, known: Known | None) 
     if isinstance(tangent, ad.Zero):
         return result, tangent
     if known is None and primals[1].dtype != bool and not isinstance(tangents[1], ad.Zero):
-        # The codes lose their derivative when the mask is first applied, so this derivative has not met it before.
+        # Guarding stops the derivative of the codes. These still have one, so no guard has checked them for it.
         tangent = mask_codes.checked(tangent, primals[1], may_be_gradient=True)
     return result, select(trainable_under(*primals[1:], known=known), tangent)
 

@@ -20,7 +20,8 @@ from .._jax.types import Booleans, Shape, Shaped
 from .hold import hold, refuse_derivative
 from .masks import StaticMask
 
-_APPLIED: weakref.WeakKeyDictionary[object, set[StaticMask]] = weakref.WeakKeyDictionary()  # by trace
+# For each running trace, the masks that were applied in it to a leaf that they line up with.
+_APPLIED: weakref.WeakKeyDictionary[object, set[StaticMask]] = weakref.WeakKeyDictionary()
 
 
 class SlicedMaskError(ValueError):
@@ -61,8 +62,8 @@ def require(mask: StaticMask, leaf: Shaped) -> Booleans:
 def held(leaf: Any, mask: StaticMask) -> jax.Array:
     """The tracer `leaf`, with no derivative at the entries that `mask` holds.
 
-    A slice or a norm of a leaf that was held in this trace, or in one around it, needs no mask that lines up. For any
-    other leaf that it does not line up with, a derivative raises.
+    A slice or a norm of a leaf was held already if the mask was applied in this trace, or in one around it, so the mask
+    need not line up with it. For any other leaf that the mask does not line up with, a derivative raises.
     """
     trace = trace_of(leaf)
     if (trainable := line_up(mask, leaf)) is not None:

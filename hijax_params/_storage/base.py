@@ -1,7 +1,7 @@
-"""What a storage must say. The defaults suit one whose first leaf is the value and whose rules are all static.
+"""The interface of a storage. The defaults suit one whose only leaf is the value and whose rules are all static.
 
-A storage holds no data: its methods take a Param's leaves and rules. It deals in raw numbers, and knows nothing of
-hooks and constraints. The methods that make or change leaves return them before `guard` has seen them.
+A storage holds no data: its methods take a Param's leaves and rules. It handles raw numbers only, and Param adds hooks
+and constraints. The methods that make or change leaves return them before `guard` has seen them.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ class Storage(abc.ABC):
         return rules.trainable(self.like(leaves))
 
     def flatten(self, leaves: Leaves, rules: Rules) -> Leaves:
-        """What JAX gets. Only the hijax and ref storages ask who is calling."""
+        """The leaves that flattening gives. Only for the hijax and ref storages do they depend on the caller."""
         return leaves
 
     def trained(self, leaves: Leaves, rules: Rules) -> jax.Array:

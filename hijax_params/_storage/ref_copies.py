@@ -1,7 +1,7 @@
-"""Which ref Params are copies of one another.
+"""A record of which ref Params are copies of one another.
 
-A new flag or mask makes a copy of a ref Param, so that a frozen result stays as it is. Only `Trainer` asks where a
-copy came from. All references here are weak.
+A new flag or mask makes a copy of a ref Param, so that a frozen result stays as it is. `Trainer` uses this record to
+rejoin a copy with its original, and to notice a loss that reads the wrong one. All references here are weak.
 """
 
 from __future__ import annotations

@@ -28,10 +28,16 @@ from .sites import Site, Sites, Where
 
 
 def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
-    """Return `tree` with the selected leaves as Params that have these options, and their other options as before.
+    """Return `tree` with the selected leaves as Params that have these options.
 
-    `where` is None (all), a path or a glob, a regular expression, an NNX filter, a list of those, or
-    `f(path, leaf) -> bool`. One that matches nothing raises. A constraint takes the leaf as the constrained value.
+    Args:
+        tree: any pytree, or a single Param or array.
+        where: None (all), a path or a glob, a regular expression, an NNX filter, `f(path, leaf) -> bool`, or a list of
+            those. A selector that matches nothing raises.
+        **options: the keywords of `Param`. A new constraint takes the leaf as the constrained value.
+
+    Returns:
+        A new tree. A leaf that is a Param already keeps its other options.
 
     >>> hp.wrap({"w": jnp.ones(2), "step": 3}, mask=[True, False])
     {'step': 3, 'w': Param([1., 1.], dtype=float32, mask=1/2)}
@@ -52,9 +58,16 @@ def wrap(tree: T, where: Where = None, **options: Unpack[Options]) -> T:
 
 
 def freeze(tree: T, where: Where = None, *, index: object = None, dtype: DTypeLike | None = None) -> T:
-    """Return `tree` with the selected parameters frozen. A mask is kept, and applies again after `unfreeze`.
+    """Return `tree` with the selected parameters frozen.
 
-    `index`, as in `np.s_[:10]`, holds only those entries of each, by a mask. `dtype` casts them.
+    Args:
+        tree: any pytree, or a single Param or array.
+        where: which parameters, as in `wrap`. The default is all.
+        index: hold only these entries of each, by a mask, as in `np.s_[:10]`.
+        dtype: cast the selected parameters to it.
+
+    Returns:
+        A new tree. A mask is kept, and applies again after `unfreeze`.
 
     >>> hp.freeze({"w": jnp.ones(2), "b": jnp.ones(2)}, "w")["w"].frozen
     True
@@ -65,10 +78,17 @@ def freeze(tree: T, where: Where = None, *, index: object = None, dtype: DTypeLi
 
 
 def unfreeze(tree: T, where: Where = None, *, index: object = None, dtype: DTypeLike | None = None) -> T:
-    """Return `tree` with the selected parameters released. Their masks still hold.
+    """Return `tree` with the selected parameters released.
 
-    `index` releases only those entries of each, and the others stay as they were. `dtype` casts them: a bfloat16
-    weight barely moves at a small rate, so release it into float32.
+    Args:
+        tree: any pytree, or a single Param or array.
+        where: which parameters, as in `wrap`. The default is all.
+        index: release only these entries of each, pruned ones included. The others stay as they were.
+        dtype: cast the selected parameters to it. A bfloat16 weight barely moves at a small rate, so release it into
+            float32.
+
+    Returns:
+        A new tree. Without `index`, its masks still hold.
 
     >>> hp.unfreeze(hp.Param(jnp.ones(3, jnp.bfloat16), frozen=True), index=-1, dtype=jnp.float32)
     Param([1., 1., 1.], dtype=float32, mask=1/3)
@@ -181,9 +201,15 @@ def _cast(param: Param, dtype: DTypeLike) -> Param:
 def unwrap(tree: T, *, raw: bool = False) -> T:
     """Return `tree` with plain arrays: the `.value` of each Param, derived parameter and tie.
 
-    Inside a differentiated function the rules still hold. Outside one the result has no rules. It is one read, so a
-    hook sees the sum over all uses. `raw=True` gives each `.raw`, which is how a tree of gradients is read: a derived
-    parameter is then a dict of its parts.
+    It reads each parameter once, so a hook sees the sum over all uses.
+
+    Args:
+        tree: any pytree, or a single Param or array.
+        raw: give each `.raw`, which is how a tree of gradients is read. A derived parameter is then a dict of its
+            parts.
+
+    Returns:
+        A tree of arrays. Inside a differentiated function they obey the rules. Outside one they have none.
 
     >>> w = hp.Param(jnp.array([1.0, 2.0]), mask=[False, True])
     >>> print(hp.unwrap(jax.grad(lambda w: jax.nn.relu(hp.unwrap(w)).sum())(w), raw=True))
@@ -201,10 +227,14 @@ def _raw(leaf: object) -> object:
 
 
 def partition(tree: T) -> tuple[T, T]:
-    """Split `tree` into `(trainable, frozen)`, each with None in the other's places.
+    """Split `tree` into what trains and what does not.
 
-    Masked Params are in the first part. Integers and other non-parameters are in the second, so that the first can
-    be given to `jax.grad`.
+    Args:
+        tree: any pytree, or a single Param or array.
+
+    Returns:
+        `(trainable, frozen)`, each with None in the other's places. Masked Params are in the first part. Integers and
+        other non-parameters are in the second, so that the first can be given to `jax.grad`.
 
     >>> hp.partition({"w": hp.Param(1.0, frozen=True), "b": 2.0})[0]
     {'b': 2.0, 'w': None}
@@ -224,6 +254,13 @@ def partition(tree: T) -> tuple[T, T]:
 
 def combine(a: T, b: T) -> T:
     """Rejoin the two parts of `partition`.
+
+    Args:
+        a: one part.
+        b: the other, which has None wherever `a` has a value.
+
+    Returns:
+        The whole tree.
 
     >>> hp.combine({"w": None, "b": 2.0}, {"w": 1.0, "b": None})
     {'b': 2.0, 'w': 1.0}

@@ -1,8 +1,8 @@
-"""What the walk over a tree knows of frameworks, without importing one. The backends register all three kinds.
+"""The nodes of frameworks that a walk over a tree treats specially. The backends register them here.
 
 A *box* is a framework's own node around a parameter, which the tree functions open and close. A *wrapper* is a node
-that stays in the structure and is only left out of paths. A *module* is a mutable container, which stays one object
-if it stands in two places. This is the one file where a lower layer loads a higher one, by name.
+that stays in the structure and is only left out of paths. A *module* is a mutable container, which stays one object if
+it stands in two places. This is the one file where a lower layer loads a higher one, by name.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class BoxHandler(abc.ABC):
 
 BOXES: dict[type, BoxHandler] = {}
 WRAPPERS: set[type] = set()
-MODULES: dict[type, str] = {}  # each with the way out for an instance that is not a pytree
+MODULES: dict[type, str] = {}  # each with the error's advice for an instance that is not a pytree
 
 # A framework's trees can exist only once it has been imported; its backend is then loaded to register its boxes.
 _BACKENDS = {"flax.linen": "hijax_params.linen", "flax.nnx": "hijax_params.nnx"}

@@ -11,7 +11,14 @@ from .edits import wrap
 
 
 def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable[..., Any]:
-    """Return an initializer that makes a Param with these options, to declare its rules where it is created.
+    """Return an initializer that makes a Param, to declare its rules where it is created.
+
+    Args:
+        init: a function that returns an array.
+        **options: the keywords of `hp.Param`.
+
+    Returns:
+        A function with the arguments of `init`.
 
     >>> with_rules(jax.nn.initializers.ones, frozen=True)(jax.random.key(0), (2,))
     Param([1., 1.], dtype=float32, frozen=True)

@@ -33,8 +33,8 @@ def map(f: Callable[..., ArrayLike], tree: T, *rest: object, held: bool = False)
     Args:
         f: gets each parameter's whole `.raw`, once, whatever its storage, and never a mask.
         tree: gives the result its rules, shapes and dtypes. Integers, keys and quantized weights are left alone.
-        rest: trees that are matched with `tree` by path. Their flags, masks, hooks and bounds may differ, and they may
-            lack what is frozen in `tree`. Their constraints and derived functions must be the same.
+        *rest: trees that are matched with `tree` by path. Their flags, masks, hooks and bounds may differ, and they
+            may lack what is frozen in `tree`. Their constraints and derived functions must be the same.
         held: change frozen and masked entries too, as a target network needs. They stay held in the result.
 
     Returns:

@@ -23,7 +23,11 @@ from .frameworks import box_for
 def is_param(x: object) -> bool:
     """Whether `x` is a Param. Pass it as `is_leaf=` to map over whole Params and not their bare leaves.
 
-    It is also true of a `hijax_params.nnx.Param`.
+    Args:
+        x: any object.
+
+    Returns:
+        True for an `hp.Param` and for a `hijax_params.nnx.Param`.
 
     >>> params = {"a": hp.Param(0.0, frozen=True), "b": hp.Param(0.0)}
     >>> grads = jax.tree.map(jax.grad(jnp.sin), params, is_leaf=hp.is_param)

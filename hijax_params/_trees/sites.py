@@ -33,12 +33,22 @@ def _refuse_stray_rules(node: object) -> None:
 
 
 class Sites(Generic[T]):
+    """The sites of a tree, in tree order.
+
+    Attributes:
+        all: those of all leaves, Params and boxes, with the parts of each Derived among them.
+        parameters: those of `all` that hold a parameter.
+        derived: those of each Derived, before any Derived that is a part of it.
+        top: as `all`, with each outermost Derived in the place of its parts.
+        weights: those of `top` that hold a parameter or a Derived.
+    """
+
     def __init__(self, tree: T, *, with_none: bool = False) -> None:
         """`with_none` makes a site of each None, which JAX takes for an empty container."""
         frameworks.load_backends()
         self.tree, self.all = tree, list[Site]()
-        self.derived: list[Site] = []  # each before its parts
-        self.top: list[Site] = []  # in tree order, with each Derived in the place of its parts
+        self.derived: list[Site] = []
+        self.top: list[Site] = []
         self._is_site = (lambda node: node is None or is_site(node)) if with_none else is_site
         self._build = self._visit(tree, (), False, None)
         self.parameters = [site for site in self.all if site.is_parameter]

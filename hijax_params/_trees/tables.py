@@ -78,9 +78,15 @@ def _foldings(depth: int) -> Iterator[Callable[[str], str]]:
 
 
 class Summary:
-    """Counts of entries: `total`, `trainable`, `held`, and `pruned` (masked out and zero), and `nbytes`.
+    """The result of `hp.summary`. It prints as a table, in which similar paths share a row beyond 40 rows.
 
-    `rows` has them by path.
+    Attributes:
+        total: the number of entries.
+        trainable: those that train.
+        held: those that do not.
+        pruned: those that a mask holds at zero.
+        nbytes: the bytes of the weights on the device, without masks or optimizer state.
+        rows: the same for each path.
     """
 
     def __init__(self, rows: Sequence[Row]) -> None:
@@ -108,7 +114,14 @@ class Summary:
         return [*rows[:kept], _merged(f"... ({len(rows) - kept} more)", rows[kept:])]
 
     def table(self, max_rows: int | None = _MAX_ROWS) -> str:
-        """The table as text. Beyond `max_rows`, similar paths share a row; pass None to see every one."""
+        """The table as text.
+
+        Args:
+            max_rows: beyond this number, similar paths share a row. None shows every path.
+
+        Returns:
+            A line for each row, between the header and the totals.
+        """
         lines = [list(_HEADER), *(row.cells() for row in self._shown(max_rows)), self._sum.cells()]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         text = [
@@ -213,11 +226,16 @@ def _shape(shape: Sequence[int]) -> str:
 
 
 def summary(tree: object) -> Summary:
-    """Count the entries of `tree` by what happens to them. Print the result for a table by path.
+    """Count the entries of `tree` by what happens to them.
 
-    A Param that stands in two places is counted once. A derived parameter has one row for all its parts, and an
-    array of integers counts as held. The bytes are those of the weights on the device, without masks or optimizer
-    state.
+    A Param that stands in two places is counted once. A derived parameter has one row for all its parts, and an array
+    of integers counts as held.
+
+    Args:
+        tree: any pytree of concrete arrays, or of their shapes.
+
+    Returns:
+        The counts, which print as a table by path.
 
     >>> hp.summary({"body": hp.Param(jnp.ones((2, 3)), frozen=True), "head": jnp.ones(3)})
     path   shape  dtype    rules   total  trainable  held  pruned  bytes

@@ -21,7 +21,7 @@ from .sites import Site, Sites
 
 
 class Unravel(Generic[T]):
-    """Call it on a vector to get the tree with those numbers in its trainable entries."""
+    """The second result of `hp.ravel`. Call it on a vector to get the tree with those trainable entries."""
 
     def __init__(self, tree: T, unbounded: bool = False) -> None:
         self._sites, self._unbounded = Sites(tree), unbounded
@@ -75,7 +75,14 @@ class Unravel(Generic[T]):
         return found
 
     def values(self, vector: ArrayLike) -> jax.Array:
-        """`vector` in the units of `.value`: the numbers that the rows of `hp.covariance` are about."""
+        """Convert a vector to the units of `.value`, which are those of `hp.covariance`.
+
+        Args:
+            vector: one number for each trainable entry.
+
+        Returns:
+            The values of those entries, in the same order.
+        """
         return _joined([self._values(site, part) for site, part in self._split(vector).items()])
 
     def log_det(self, vector: ArrayLike) -> jax.Array:
@@ -83,7 +90,16 @@ class Unravel(Generic[T]):
 
         A density of the values then gives the right samples through constraints and `unbounded=True`. For a simplex the
         density is over all entries but the last, and for a positive definite matrix over its lower triangle. Other
-        derived parameters raise, unless they are frozen. Outside the bounds the result is minus infinity.
+        derived parameters raise, unless they are frozen.
+
+        With `unbounded=True` several vectors have the same values. So judge convergence by `values(vector)`, and do not
+        integrate over the vector for an evidence.
+
+        Args:
+            vector: one number for each trainable entry.
+
+        Returns:
+            A scalar, which is minus infinity outside the bounds.
 
         >>> vector, unravel = hp.ravel(hp.Param(3.0, constraint=hp.constraints.custom(jnp.exp, jnp.log)))
         >>> print(f"{jnp.exp(unravel.log_det(vector)):.3f}")
@@ -185,8 +201,8 @@ def ravel(tree: T, *, unbounded: bool = False) -> tuple[jax.Array, Unravel[T]]:
     Args:
         tree: a tree of parameters, whose masks are not traced. A tie is not in the vector, and follows its target.
         unbounded: make every vector stand for values within their `bounds=`, for a solver or a sampler that takes
-            none. A fit can still end on a bound. A free value that is on one starts just inside, by a millionth of
-            its unit or of a narrower interval, since the slope on the bound is zero.
+            none. A fit can still end on a bound. The slope on a bound is zero, so a free value starts at least
+            1e-6 inside, or proportionally less in an interval that is narrower than 2.
 
     Returns:
         `(vector, unravel)`. The entries are `.raw`, so a constraint needs no bounds. `unravel(vector)` can be

@@ -87,9 +87,14 @@ def apply(tree: T, masks: object) -> T:
 
 
 def masks_of(tree: T) -> Masks:
-    """The pruning that `tree` has, as `{path: mask}` for each masked Param, to `apply` to another tree.
+    """The pruning that `tree` has, to `apply` to another tree.
 
-    Unlike `.mask`, these are True at entries that are held at a nonzero value, which `apply` must not zero.
+    Args:
+        tree: the parameters.
+
+    Returns:
+        `{path: mask}` for each masked Param. Unlike `.mask`, it is True at an entry that is held at a nonzero value,
+        which `apply` must not zero.
 
     >>> print(hp.pruning.masks_of({"w": hp.Param(jnp.array([0.0, 5.0, 0.0]), mask=[0, 0, 1])})["w"])
     [False  True  True]
@@ -103,10 +108,15 @@ def masks_of(tree: T) -> Masks:
 
 
 def rewind(tree: T, initial: object) -> T:
-    """Return `tree` with the values of `initial`, except that its pruned entries stay zero. All its rules stay.
+    """Return `tree` with the values of `initial`, except that its pruned entries stay zero.
 
-    A ref Param is changed in place, so `initial` must be a copy, such as `hp.unwrap(tree)` from before training.
-    Start the optimizer afresh as well.
+    Args:
+        tree: the pruned parameters. A ref Param is changed in place.
+        initial: the values to go back to, by path or nested like `tree`. For ref Params it must be a copy, such as
+            `hp.unwrap(tree)` from before training.
+
+    Returns:
+        A tree with all the rules of `tree`. Start the optimizer afresh for it.
 
     >>> trained = hp.pruning.apply({"w": jnp.array([5.0, 6.0])}, {"w": [False, True]})
     >>> print(hp.pruning.rewind(trained, {"w": jnp.array([1.0, 2.0])})["w"].value)

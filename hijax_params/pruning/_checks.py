@@ -22,6 +22,6 @@ def require(condition: Booleans, fraction: T, message: str, site: Site | None = 
         if not condition:
             raise error(fraction)
         return fraction
-    # The parameter tells on which devices the program runs, which a scalar does not.
+    # `raise_if` needs the mesh that the program runs on. The parameter's type has it, and a scalar's does not.
     beside = None if site is None else site.param.raw
     return raise_if(~condition, error, (fraction,), (fraction, beside))[0]

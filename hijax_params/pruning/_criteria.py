@@ -26,16 +26,23 @@ def magnitude(
     scope: str = "layer",
     pattern: Pattern | None = None,
 ) -> Masks:
-    """Masks that drop the entries nearest to zero, as `{path: mask}` with False at each entry to prune.
+    """Masks that drop the entries nearest to zero. Nothing changes until `apply`.
 
-    Pruned entries stay pruned and count towards `sparsity`. Frozen parameters get no mask, and entries that are held
-    at a nonzero value are never dropped. Of equal scores the earlier go first. Nothing changes until `apply`.
+    The count is `round(sparsity * size)` at any size, with the sparsity read to seven decimals. Pruned entries stay
+    pruned and count towards it. An entry that is held at a nonzero value counts towards the size and is never dropped,
+    so the result falls short if too few others are left. Equal scores go in tree order and then in row-major order, on
+    any number of devices.
 
     Args:
+        tree: the parameters. A Param in two places counts once.
         sparsity: the share of all entries to be pruned, from 0 to 1, or `{glob: share}`. It may be traced.
-        where: which parameters to prune. The default is all of them, biases included.
-        scope: "layer" brings each parameter to `sparsity`, and "global" ranks them together.
+        where: which parameters to prune. The default is all of them, biases included, but not linen's `batch_stats`.
+        scope: "layer" brings each parameter to `sparsity`, and "global" ranks them together. Ranking 2**31 entries or
+            more together needs `jax_enable_x64`.
         pattern: `n_of_m(n, m)`, `rows()` or `channels()`. The default is unstructured.
+
+    Returns:
+        `{path: mask}`, with False at each entry to prune. Frozen parameters get no mask.
 
     >>> print(hp.pruning.magnitude({"w": jnp.array([3.0, -1.0, 2.0, -4.0])}, 0.5)["w"])
     [ True False False  True]
@@ -52,7 +59,18 @@ def random(
     scope: str = "layer",
     pattern: Pattern | None = None,
 ) -> Masks:
-    """As `magnitude`, with entries dropped at random. The draw for a parameter depends on `key` and its path.
+    """Masks that drop entries at random.
+
+    Args:
+        tree: the parameters.
+        sparsity: as in `magnitude`.
+        key: a random key. The draw for a parameter depends on it and on the parameter's path.
+        where: as in `magnitude`.
+        scope: as in `magnitude`.
+        pattern: as in `magnitude`.
+
+    Returns:
+        `{path: mask}`, with False at each entry to prune.
 
     >>> print(hp.pruning.random({"w": jnp.ones(10)}, 0.3, key=jax.random.key(0))["w"].sum())
     7
@@ -75,9 +93,18 @@ def by_scores(
     scope: str = "layer",
     pattern: Pattern | None = None,
 ) -> Masks:
-    """As `magnitude`, with your own scores: the lowest are dropped, so negative ones go first.
+    """Masks that drop the entries with the lowest of your own scores, so negative ones go first.
 
-    `scores` is `{path: array}`, or is nested like `tree`. Each selected parameter needs real numbers in its shape.
+    Args:
+        tree: the parameters.
+        sparsity: as in `magnitude`.
+        scores: `{path: array}`, or nested like `tree`. Each selected parameter needs real numbers in its shape.
+        where: as in `magnitude`.
+        scope: as in `magnitude`.
+        pattern: as in `magnitude`.
+
+    Returns:
+        `{path: mask}`, with False at each entry to prune.
 
     >>> print(hp.pruning.by_scores({"w": jnp.ones(3)}, 1 / 3, scores={"w": jnp.array([0, -5, 2])})["w"])
     [ True False  True]
@@ -103,7 +130,20 @@ def snip(
     scope: str = "layer",
     pattern: Pattern | None = None,
 ) -> Masks:
-    """As `magnitude`, by SNIP's score `|w * g|`, where `g` is the gradient of `loss(tree)`.
+    """Masks that drop by SNIP's score `|w * g|`, where `g` is the gradient with respect to `.value`.
+
+    The paper uses `scope="global"`.
+
+    Args:
+        tree: the parameters.
+        sparsity: as in `magnitude`.
+        loss: a function of the tree, whose Params then have no hook and no constraint: `.raw` is the value.
+        where: as in `magnitude`.
+        scope: as in `magnitude`.
+        pattern: as in `magnitude`.
+
+    Returns:
+        `{path: mask}`, with False at each entry to prune.
 
     >>> loss = lambda tree: tree["w"] @ jnp.array([5.0, 1.0])
     >>> print(hp.pruning.snip({"w": jnp.array([1.0, 2.0])}, 0.5, loss=loss)["w"])
@@ -124,9 +164,21 @@ def grasp(
     scope: str = "layer",
     pattern: Pattern | None = None,
 ) -> Masks:
-    """As `magnitude`, by GraSP's score `w * Hg`: drop the entries whose removal costs the gradient's norm the least.
+    """Masks that drop by GraSP's score `w * Hg`: the entries whose removal costs the gradient's norm the least.
 
-    The gradient `g` and the Hessian `H` of `loss(tree)` are over all that trains, so held entries add nothing to them.
+    The gradient `g` and the Hessian `H` are with respect to `.value`, and over all that trains, so held entries add
+    nothing to them. The paper uses `scope="global"`.
+
+    Args:
+        tree: the parameters.
+        sparsity: as in `magnitude`.
+        loss: a function of the tree, whose Params then have no hook and no constraint: `.raw` is the value.
+        where: as in `magnitude`.
+        scope: as in `magnitude`.
+        pattern: as in `magnitude`.
+
+    Returns:
+        `{path: mask}`, with False at each entry to prune.
 
     >>> loss = lambda tree: tree["w"] ** 2 @ jnp.array([3.0, 1.0])
     >>> print(hp.pruning.grasp({"w": jnp.array([1.0, 2.0])}, 0.5, loss=loss)["w"])

@@ -65,10 +65,14 @@ def at_paths(values: Values, sites: Sites) -> dict[str, jax.Array]:
 
 
 def dense_gradient(loss: Callable[[T], ArrayLike], tree: T) -> dict[str, jax.Array]:
-    """The gradient of `loss(tree)` as if no entry were pruned, as `{path: array}`: what `regrow` needs.
+    """The gradient of `loss(tree)` with respect to `.value`, as if no entry were pruned. `regrow` needs it.
 
-    It is with respect to `.value`, and no hook is applied. Frozen parameters are left out, and entries that are held
-    at a nonzero value get zero.
+    Args:
+        loss: a function of the tree, whose Params then have no hook and no constraint: `.raw` is the value.
+        tree: the parameters.
+
+    Returns:
+        `{path: array}`, without the frozen parameters. Entries that are held at a nonzero value get zero.
 
     >>> tree = hp.pruning.apply({"w": jnp.ones(2)}, {"w": [True, False]})
     >>> print(hp.pruning.dense_gradient(lambda tree: tree["w"] @ jnp.array([2.0, 3.0]), tree)["w"])

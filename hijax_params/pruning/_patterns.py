@@ -117,11 +117,19 @@ def _input_axis(path: str, shape: Shape) -> int:
 
 
 def n_of_m(n: int, m: int, *, axis: Axes | Literal["inputs"] | Callable[[str, Shape], Axes] = -1) -> Pattern:
-    """The N:M pattern: keep `n` of every `m` neighbours along `axis`.
+    """The N:M pattern: keep `n` of every `m` neighbours.
 
-    Sparse tensor cores want the groups along the inputs. `axis="inputs"` finds them in the dense, convolution and
-    attention kernels of Flax and Haiku. Several axes are read as one, and `axis(path, shape)` may choose for each
-    parameter. With no sparsity the pattern is complete. A lower one drops a part of the same entries.
+    With no sparsity the pattern is complete. A lower one drops a part of the same entries.
+
+    Args:
+        n: how many entries of each group to keep.
+        m: the size of a group.
+        axis: the axis of the groups, several that are read as one, or `axis(path, shape)`. Sparse tensor cores want the
+            inputs. `"inputs"` finds them in the dense, convolution and attention kernels of Flax and Haiku, and knows
+            Flax's query, key and value kernels by those names. For Equinox, pass 1.
+
+    Returns:
+        A pattern, for `pattern=` of a criterion.
 
     >>> w = {"w": jnp.array([1.0, 2.0, 3.0, 4.0, 8.0, 7.0, 6.0, 5.0])}
     >>> print(hp.pruning.magnitude(w, pattern=hp.pruning.n_of_m(2, 4))["w"].astype(int))
@@ -138,9 +146,15 @@ def n_of_m(n: int, m: int, *, axis: Axes | Literal["inputs"] | Callable[[str, Sh
 
 
 def channels(axis: int = -1) -> Pattern:
-    """Drop whole slices along `axis`, by their mean score. The default is the outputs of a Flax or Haiku kernel.
+    """Drop whole slices, by their mean score. The sparsity is then a share of the slices.
 
-    The sparsity is then a share of the slices. A slice with an entry that is held at a nonzero value is kept.
+    A slice with an entry that is held at a nonzero value is kept.
+
+    Args:
+        axis: the axis that numbers the slices. The default is the outputs of a Flax or Haiku kernel.
+
+    Returns:
+        A pattern, for `pattern=` of a criterion.
 
     >>> w = {"w": jnp.array([[1.0, 5.0], [4.0, 1.0]])}
     >>> print(hp.pruning.magnitude(w, 0.5, pattern=hp.pruning.channels())["w"].astype(int))
@@ -152,6 +166,9 @@ def channels(axis: int = -1) -> Pattern:
 
 def rows() -> Pattern:
     """Drop whole rows, by their mean score. This is `channels(axis=0)`.
+
+    Returns:
+        A pattern, for `pattern=` of a criterion.
 
     >>> w = {"w": jnp.array([[1.0, 5.0], [4.0, 1.0]])}
     >>> print(hp.pruning.magnitude(w, 0.5, pattern=hp.pruning.rows())["w"].astype(int))

@@ -22,9 +22,16 @@ from ._select import widened, without_nan
 def regrow(tree: T, fraction: ArrayLike, *, gradients: object, where: Where = None) -> T:
     """One RigL update: in each masked parameter, trade the smallest entries for those with the largest gradients.
 
-    `fraction` of the trainable entries are dropped and as many grow, so the sparsity stays as it is. It may be traced.
-    A new entry starts at zero, and one that is dropped and chosen again keeps its value. Take `gradients` from
-    `dense_gradient`: those of `jax.grad` are zero at every pruned entry. Random numbers in their place give SET.
+    Args:
+        tree: the pruned parameters. A ref Param is changed in place.
+        fraction: the share of the trainable entries to drop. As many grow, so the sparsity stays. It may be traced.
+        gradients: the result of `dense_gradient`, as that of `jax.grad` is zero at every pruned entry. Random numbers
+            in its place give SET.
+        where: which parameters. The default is all that have a mask.
+
+    Returns:
+        The tree with new masks. A new entry starts at zero, with fresh optimizer state if an update has run since it
+        was pruned. One that is dropped and chosen again keeps its value.
 
     >>> tree = hp.pruning.apply({"w": jnp.array([1.0, 2.0, 3.0])}, {"w": [True, True, False]})
     >>> w = hp.pruning.regrow(tree, 0.5, gradients={"w": jnp.array([0.1, 0.1, -9.0])})["w"]

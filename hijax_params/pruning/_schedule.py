@@ -16,10 +16,17 @@ from ._counts import checked_fraction
 def cubic_schedule(
     initial: ArrayLike, final: ArrayLike, *, begin: int, end: int, every: int = 1
 ) -> Callable[[Any], jax.Array]:
-    """Zhu and Gupta's schedule (arXiv 1710.01878), as a function from a step, which may be traced, to a sparsity.
+    """Zhu and Gupta's schedule (arXiv 1710.01878): `final + (initial - final) * (1 - t) ** 3`, for `t` from 0 to 1.
 
-    It is 0 before `begin`, `initial` at `begin` and `final` from `end` on. Between them it is
-    `final + (initial - final) * (1 - t) ** 3`, where `t` goes from 0 to 1 and moves once in `every` steps.
+    Args:
+        initial: the sparsity at `begin`. Before that it is 0.
+        final: the sparsity from `end` on.
+        begin: the step at which `t` is 0.
+        end: the step at which `t` is 1.
+        every: `t` moves once in this many steps.
+
+    Returns:
+        A function from a step, which may be traced, to a sparsity.
 
     >>> schedule = hp.pruning.cubic_schedule(0.2, 0.8, begin=100, end=110)
     >>> print([f"{schedule(step):.3f}" for step in (99, 100, 105, 110)])

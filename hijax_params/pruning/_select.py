@@ -124,8 +124,7 @@ def _kept(
     check_countable(ranks)
     total = sum(jnp.where(each.frozen, 0, x.size) for x, each in zip(ranks, entries, strict=True))
     wanted = share(sparsity, total)
-    if (
-        full := patterns[0].full_sparsity
-    ) is not None:  # earlier pruning may have taken more than their share from some groups
+    if (full := patterns[0].full_sparsity) is not None:
+        # Earlier pruning may have taken more than their share from some groups, so a count would leave others too full.
         wanted = jnp.where(parts(sparsity) >= parts(full), total, wanted)
     return [~(dropped | each.pruned) for dropped, each in zip(lowest(ranks, wanted), entries, strict=True)]

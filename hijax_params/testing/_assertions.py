@@ -27,11 +27,19 @@ def _where(path: str, flags: np.ndarray) -> tuple[str, tuple[int, ...]]:
 def assert_held_derivatives_zero(
     loss: Callable[..., Any], params: object, *args: object, order: int = 2, unwrapped: bool = False, seed: int = 0
 ) -> None:
-    """Assert that `loss(params, *args)` has zero derivatives, up to `order`, for the entries that `params` holds.
+    """Assert that `loss(params, *args)` has zero derivatives for the entries that `params` holds.
 
     Each order is taken along a random direction, in reverse mode and, unless a `custom_vjp` forbids it, in forward
-    mode. Pass `unwrapped=True` if your training code differentiates plain arrays and the loss applies the rules
-    itself: `loss` then gets arrays, and `params` only says what should be held.
+    mode.
+
+    Args:
+        loss: returns a scalar, and can be jitted.
+        params: a tree of parameters.
+        *args: further arguments of `loss`.
+        order: the highest order to check.
+        unwrapped: give `loss` plain arrays, for training code whose loss applies the rules itself. `params` then only
+            says what should be held.
+        seed: of the directions.
 
     >>> from hijax_params.testing import assert_held_derivatives_zero
     >>> params = hp.freeze({"w": jnp.ones(2)})
@@ -70,8 +78,14 @@ def assert_trainable_have_gradients(
 ) -> None:
     """Assert that `loss(params, *args)` gives a gradient to each parameter that has a trainable entry.
 
-    A gradient may be zero at one point by design, as that of an adapter's first factor is. So a parameter fails only
-    if it also gets none at a point nearby.
+    A gradient may be zero at one point by design, as that of an adapter's first factor is. So a parameter fails only if
+    it also gets none at a point nearby.
+
+    Args:
+        loss: returns a scalar, and can be jitted.
+        params: a tree of parameters.
+        *args: further arguments of `loss`.
+        seed: of the point nearby.
 
     >>> from hijax_params.testing import assert_trainable_have_gradients
     >>> assert_trainable_have_gradients(lambda p: p["used"] ** 2, {"used": 0.0, "forgotten": 1.0})
@@ -256,6 +270,10 @@ def _compare(before: dict[str, _Before], after: object) -> None:
 def assert_held_unchanged(before: object, after: object) -> None:
     """Assert that each entry that `before` holds has the same value in `after`, and is still held.
 
+    Args:
+        before: a tree of parameters.
+        after: the tree that a step has made of it.
+
     >>> from hijax_params.testing import assert_held_unchanged
     >>> w = hp.Param(jnp.ones(2), mask=[True, False])
     >>> assert_held_unchanged(w, w.replace(value=jnp.array([5.0, 1.0])))
@@ -264,10 +282,16 @@ def assert_held_unchanged(before: object, after: object) -> None:
 
 
 def assert_step_holds(step: Callable[..., T], params: object, *args: object) -> T:
-    """Run `step(params, *args)`, assert that it leaves held entries unchanged, and return its result.
+    """Run `step(params, *args)`, and assert that it leaves held entries unchanged.
 
-    `step` returns the new params, or a tuple that has them in it. If it returns none, it is taken to work in place,
-    as a `Trainer` or an NNX optimizer does. It may donate its arguments.
+    Args:
+        step: returns the new params, or a tuple that has them in it. If it returns none, it is taken to work in place,
+            as a `Trainer` or an NNX optimizer does. It may donate its arguments.
+        params: a tree of parameters.
+        *args: further arguments of `step`.
+
+    Returns:
+        What `step` returned.
 
     >>> from hijax_params.testing import assert_step_holds
     >>> assert_step_holds(lambda params: jax.tree.map(lambda x: x / 2, params), hp.freeze({"w": 1.0}))

@@ -32,7 +32,14 @@ def _all_dtypes() -> list[Any]:
 
 @st.composite
 def masks(draw: st.DrawFn, shape: Shape) -> np.ndarray:
-    """Boolean arrays that broadcast to `shape`: scalar, partly broadcast or whole, and all-True to all-False."""
+    """Masks that are scalar, partly broadcast or whole, and from all-True to all-False.
+
+    Args:
+        shape: the shape that they broadcast to.
+
+    Returns:
+        A strategy for NumPy arrays of booleans.
+    """
     rank = draw(st.integers(0, len(shape)))
     mask_shape = tuple(size if draw(st.booleans()) else 1 for size in shape[len(shape) - rank :])
     return np.asarray(~draw(st_numpy.arrays(bool, mask_shape)))
@@ -55,6 +62,9 @@ def params(
         storages: by default all. Leave "ref" out if the Param is to be an argument of `jax.grad`.
         elements: the numbers. By default multiples of 1/4 between -2 and 2.
 
+    Returns:
+        A strategy for Params.
+
     >>> import hypothesis, hijax_params.testing
     >>> hypothesis.find(hijax_params.testing.params(), lambda p: p.frozen)
     Param(0., dtype=float32, frozen=True)
@@ -75,7 +85,15 @@ def params(
 
 
 def trees(leaves: st.SearchStrategy[Any] | None = None, *, max_leaves: int = 5) -> st.SearchStrategy[Any]:
-    """Nests of dicts, lists and tuples with at least one leaf. By default the leaves are Params and bare arrays."""
+    """Nests of dicts, lists and tuples, with at least one leaf.
+
+    Args:
+        leaves: a strategy for the leaves. By default they are Params and bare arrays.
+        max_leaves: the most leaves in one tree.
+
+    Returns:
+        A strategy for trees.
+    """
     if leaves is None:
         leaves = params() | params(storages=["array"]).map(lambda param: param.value)
 

@@ -14,9 +14,9 @@ from hijax_params._jax import callers
 def changed_jax(monkeypatch):
     """As if JAX's custom derivatives had been written anew."""
     monkeypatch.setattr(callers, "_RULE_SETTERS", ())
-    callers._first_surprise.cache_clear()
+    callers._first_unrecognised.cache_clear()
     yield
-    callers._first_surprise.cache_clear()
+    callers._first_unrecognised.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_flags_masks_and_bounds_never_read_the_stack(kind, monkeypatch, run):
 
 def test_a_decorator_on_apply_updates_changes_nothing(monkeypatch):
     monkeypatch.setattr(optax, "apply_updates", jax.named_call(optax.apply_updates))
-    callers._first_surprise.cache_clear()
+    callers._first_unrecognised.cache_clear()
     adapted = hp.lora({"w": jnp.eye(2)}, "w", rank=1, key=jax.random.key(0))
     grads = jax.grad(lambda params: params["w"].sum())(adapted)["w"].parts
     close(grads["b"].raw, jnp.full((1, 2), adapted["w"].parts["a"].sum()))

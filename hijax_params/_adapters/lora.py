@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +40,9 @@ def lora(
     equal to the base. Both are float32 or wider, and are sharded as the weight is. It goes before or after
     `hp.quantize`.
 
-    A weight that is pruned by now gets a further part, `mask`, and keeps its zeros. So does any weight with a mask if
-    its values are traced, as they cannot be looked at. The mask takes two bytes for each weight, and products with such
-    an adapter need the merged weight.
+    A weight that is already pruned gets a further part, `mask`, and keeps its zeros. The mask takes two bytes for each
+    weight, and products with such an adapter need the merged weight. Under `jit`, any weight with a mask gets that
+    part, since its zeros are found only when the program runs. The numbers are the same.
 
     Args:
         tree: the parameters, or only their shapes.
@@ -85,7 +86,7 @@ def lora(
             if is_table(uses[site.view]) and any(each.kind == "product" for each in uses[site.view]):
                 inputs_from = "lookup and product"
         formula = Lora.along(axes, rank if alpha is None else alpha, inputs_from, used_by is None and stacked is None)
-        parts = initial_factors(axes, weight, rank, key_for(key, site.path))
+        parts: dict[str, Any] = initial_factors(axes, weight, rank, key_for(key, site.path))
         if (kept := _unpruned(site, sites)) is not None:
             parts["mask"] = kept.astype(jnp.bfloat16)
         if dora and isinstance(value := Reader(sites).value(site), jax.ShapeDtypeStruct):
@@ -133,7 +134,8 @@ def _unpruned(site: Site, sites: Sites[T]) -> jax.Array | None:
     if not isinstance(param, Param) or param.mask is None:
         return None
     if isinstance(like(param), jax.ShapeDtypeStruct):
-        if sum(size > 1 for size in np.shape(pattern_of(param))) > 1:  # a mask of layers or of rows only holds them
+        pattern = pattern_of(param)
+        if pattern is not None and sum(size > 1 for size in pattern.shape) > 1:  # one of layers or rows only holds them
             raise ValueError(
                 "this weight has a mask but no values, so its adapter cannot know which zeros to keep. Load the "
                 "weights first, or call hp.lora under jax.eval_shape if only the shapes of the result are needed."

@@ -16,7 +16,7 @@ from .._param import Derived
 from .._trees import frameworks
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
-from ..derived._lora import Lora, adapter, gain, is_factor
+from ..derived._lora import Lora, adapter, axes_of, formula_of, gain, is_factor
 
 
 def without_adapters(tree: T) -> T:
@@ -152,23 +152,24 @@ def _sum(terms: list[tuple[jax.Array, Derived]], base: Callable[[], jax.Array]) 
     each `b` makes up for the difference between that and its own gain.
     """
     first = terms[0][1]
-    shape, axes = first.shape, first.fn.axes(first.shape, first.parts["a"].shape)
+    shape, axes = first.shape, axes_of(first)
     mask = {"mask": first.parts["mask"].value} if "mask" in first.parts else {}
     has_dora = any("length" in term.parts for _, term in terms)
     downs, ups, total = [], [], jnp.ones(())
     for share, term in terms:
         parts = {name: part.value for name, part in term.parts.items() if name != "base"}
-        if (other := term.fn.axes(shape, parts["a"].shape)) != axes:
+        if (other := axes_of(term)) != axes:
             raise ValueError(f"one adapter has {axes}, and another has {other}. Make them with the same arguments.")
         share = _if_equal(mask.get("mask"), parts.get("mask"), "the adapters keep different zeros of the base.", share)
-        scale = share * term.fn.alpha / term.fn.rank(shape, parts["a"].shape)
+        fn = formula_of(term)
+        scale = share * fn.alpha / fn.rank(shape, parts["a"].shape)
         if (length := parts.pop("length", None)) is not None:
-            own = axes.as_rows(gain(length, term.fn.starting_length(base=base(), **parts)), shape)
+            own = axes.as_rows(gain(length, fn.starting_length(base=base(), **parts)), shape)
             scale, total = scale * own, total + share * (own - 1)
         downs.append(axes.layers_first(parts["a"]))
         ups.append((scale * axes.layers_first(parts["b"])).astype(parts["b"].dtype))
     a, b = jnp.concatenate(downs, -1), jnp.concatenate(ups, -2)
-    formula = dataclasses.replace(first.fn, alpha=float(a.shape[-1]))
+    formula = dataclasses.replace(formula_of(first), alpha=float(a.shape[-1]))
     total = jnp.where(total == 0, 2.0**-30, total)  # `b` is divided by it, and this much of the base is below rounding
     parts = {"a": axes.layers_back(a), "b": axes.layers_back((b / total).astype(b.dtype))}
     if has_dora:

@@ -8,7 +8,7 @@ from .._jax.equations import Body
 from .._param import Derived
 from .._trees import paths
 from .._trees.sites import Site
-from ..derived._lora import Lora, WeightAxes
+from ..derived._lora import Lora, axes_of, formula_of
 from .uses import Use, deciding, same_axes, uses_in
 
 
@@ -20,7 +20,7 @@ def check_default_axes(body: Body, operands: Mapping[int, Site]) -> None:
     for site in filter(_has_defaults, operands.values()):
         clear = [use for use in deciding(uses[site]) if use.inputs and {*use.inputs}.isdisjoint(use.outputs)]
         if clear and not any(_agrees(site.leaf, use) for use in clear):
-            axes, use = _axes(site.leaf), clear[0]
+            axes, use = axes_of(site.leaf), clear[0]
             with paths.at(site.path):
                 raise ValueError(
                     f"this adapter has the default axes in_axes={axes.inputs}, stacked={axes.layers or 0}, but its "
@@ -33,12 +33,8 @@ def _has_defaults(site: Site) -> bool:
     return isinstance(fn, Lora) and (fn.inputs_from == "default" or fn.default_layers)
 
 
-def _axes(weight: Derived) -> WeightAxes:
-    return weight.fn.axes(weight.shape, weight.parts["a"].shape)
-
-
 def _agrees(weight: Derived, use: Use) -> bool:
-    fn, shape, axes = weight.fn, weight.shape, _axes(weight)
+    fn, shape, axes = formula_of(weight), weight.shape, axes_of(weight)
     picks_a_layer = use.kind == "lookup" and {*use.inputs} <= {*axes.layers}
     has_layers = not fn.default_layers or same_axes(shape, {*use.layers, *axes.layers}, axes.layers)
     return has_layers and (fn.inputs_from != "default" or picks_a_layer or same_axes(shape, use.inputs, axes.inputs))

@@ -181,7 +181,7 @@ class _Function:
     def clear(self) -> None:
         self._programs.clear()
         self._latest.clear()
-        self.whole.clear_cache()
+        self.whole.clear_cache()  # type: ignore[attr-defined]
 
     def with_program(self, action: Callable[[_Program, list[Any]], T], call: Call) -> T:
         marked = self.static.map(lambda x: _Static(x, type(x)), call)

@@ -182,7 +182,7 @@ _INTEGERS = {
 
 
 def is_small_float(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1 and jnp.finfo(dtype).min < 0
+    return bool(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1 and jnp.finfo(dtype).min < 0)
 
 
 @functools.cache

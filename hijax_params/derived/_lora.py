@@ -187,9 +187,19 @@ def gain(length: jax.Array, norm: jax.Array) -> jax.Array:
     return jnp.where(norm == 0, 1, length / jnp.where(norm == 0, 1, norm))
 
 
+def formula_of(weight: Derived) -> Lora:
+    assert isinstance(weight.fn, Lora)
+    return weight.fn
+
+
+def axes_of(weight: Derived) -> WeightAxes:
+    """The axes of an adapted weight."""
+    return formula_of(weight).axes(weight.shape, weight.parts["a"].shape)
+
+
 def is_factor(site: Site) -> bool:
     """Whether `site` is a part of an adapter other than its base."""
-    owner = site.owner and site.owner.leaf
+    owner = site.owner.leaf if site.owner else None
     return owner is not None and isinstance(owner.fn, Lora) and site.leaf is not owner.parts["base"]
 
 
@@ -215,8 +225,7 @@ def adapter(formula: Lora, weight: Param | Derived, parts: dict[str, jax.Array])
     if numbers is not None and numbers.ndim == base.ndim:
         specs = _specs(formula.axes(base.shape, parts["a"].shape), spec_of(numbers.raw))
         parts = {name: placed_like(x, specs[name], numbers.raw) for name, x in parts.items()}
-    storage = "ref" if refs_of(numbers) else "array"
-    params = {name: Param(x, storage=storage) for name, x in parts.items()}
+    params = {name: Param(x, storage="ref" if refs_of(numbers) else "array") for name, x in parts.items()}
     if "mask" in params:  # a mask of its own goes on holding this part after the whole weight is released
         params["mask"] = params["mask"].replace(frozen=True, mask=False)
     return Derived(formula, base=base, **params)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.typing import DTypeLike
 from .._jax.tracing import Tracer
 from .._jax.types import Booleans, T
 from .._param import Derived, Param, refs_of, with_parts
+from .._param.options import StorageName
 from .._trees import frameworks, selection
 from .._trees import paths as _paths
 from .._trees.reading import Reader
@@ -53,7 +55,7 @@ def merge(tree: T, where: Where = None, *, dtype: DTypeLike | None = None) -> T:
         frozen, in_place = all(param.frozen is True for param in params), any(map(refs_of, params))
         mask = _unpruned(site.leaf)
         is_dynamic = isinstance(mask, Tracer) or (mask is not None and any(param.dynamic_mask for param in params))
-        storage = "ref" if in_place else "array"
+        storage: StorageName = "ref" if in_place else "array"
         return Param(merger.value(site), frozen=frozen, mask=mask, dynamic_mask=is_dynamic, storage=storage)
 
     result = frameworks.linked(sites.map(merged, chosen))
@@ -72,7 +74,8 @@ class Merger:
     def __init__(self, sites: Sites[T], dtype: DTypeLike | None = None) -> None:
         if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"dtype={jnp.dtype(dtype)} cannot hold weights. Pass a floating-point dtype.")
-        self._sites, self._dtype = sites, None if dtype is None else jnp.dtype(dtype)
+        self._sites: Sites[Any] = sites
+        self._dtype = None if dtype is None else jnp.dtype(dtype)
         self._errors: dict[str, tuple[float, np.dtype]] = {}
 
     def within(self, sites: Sites[T]) -> Merger:

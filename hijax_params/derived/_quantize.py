@@ -255,11 +255,11 @@ def _checked_name(dtype: DTypeLike) -> str:
 
 def _block_axis(shape: Shape, block: int, stacked: int | Sequence[int]) -> int:
     """Counted from the end. A short last axis would give each few weights a scale, so the one before it is taken."""
-    layers = range(stacked) if isinstance(stacked, numbers.Integral) else stacked
+    layers = range(stacked) if isinstance(stacked, int | np.integer) else stacked
     every = range(-len(shape), 0)
     is_valid = isinstance(layers, Sequence) and all(axis in range(-len(shape), len(shape)) for axis in layers)
     free = [axis for axis in every if axis not in [every[layer] for layer in layers]] if is_valid else []
-    if not free or (isinstance(stacked, numbers.Integral) and stacked < 0):
+    if not free or (isinstance(stacked, int | np.integer) and stacked < 0):
         raise ValueError(
             f"stacked={stacked!r} does not fit the shape {shape}. Pass the number of leading axes that are layers, "
             "or a tuple of such axes, and leave one axis for the blocks."

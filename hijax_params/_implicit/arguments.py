@@ -22,7 +22,7 @@ Rule = Callable[..., tuple[T, Callable[[Any], object]]]
 
 
 class Arguments(NamedTuple):
-    """Those of one call. The rule gets `args`, and the others go to the function alone."""
+    """The arguments of one call. The rule gets `args`, and the others go to the function alone."""
 
     args: tuple[Any, ...]
     static: dict[int, Any]  # by position
@@ -125,7 +125,7 @@ class Signature:
         return self.treedef.unflatten(leaves)
 
     def traced(self, leaves: Iterable[T]) -> list[T]:
-        """Of one item for each leaf, those for the arrays."""
+        """From one item for each leaf, the items of the leaves that are traced."""
         return [x for at, x in enumerate(leaves) if at not in self.fixed]
 
 

@@ -62,7 +62,7 @@ class Call:
         self.names = Names(self._named)
 
     def aux(self) -> Any:
-        """Only the steps that it needs are run: the rest of `fn` may have no derivative."""
+        """The aux of `fn`. Only the steps that it needs are run, because the rest of `fn` may have no derivative."""
         lifted = self.traces[0].lifted
         return lifted.body.extra(lifted.values, self._arrays)
 
@@ -89,13 +89,14 @@ class Call:
         self._repeat(attempt)
 
     def _repeat(self, attempt: Callable[[Apply, Arrays], T]) -> T:
+        """Run `attempt` until it lacks nothing. Each attempt must get further than the last, or it would never end."""
         reached = -1
         while True:
             apply = Apply(self)
             try:
                 return attempt(apply, apply._params)
             except _Missing as missing:
-                if missing.apply is not apply:  # it is that of a call around this one
+                if missing.apply is not apply:  # it ends the attempt of an enclosing call
                     raise
                 make = missing.make
             finally:
@@ -186,6 +187,7 @@ class Apply:
 
 
 def _held(uses: list[tuple[_Trace, int]]) -> jax.Array:
+    """The array that these traces use, with no derivative at the entries that all of them hold."""
     masks = [mask for trace, position in uses if (mask := trace.trainable[position]) is not None]
     trace, position = uses[0]
     x = trace.lifted.values[position]

@@ -26,10 +26,10 @@ Entry = tuple[str, tuple[int, ...]]
 
 @dataclasses.dataclass(frozen=True)
 class _Tangent(Constraint):
-    """A constraint's value and slope, with no curvature. Near an end, its curvature would drown the likelihood's."""
+    """A constraint's value and slope, with no curvature. Near an end, that curvature would swamp the likelihood's."""
 
     constraint: Constraint
-    is_flat: bool = False
+    is_flat: bool = False  # with no slope either, so that a gradient shows only the direct reads of `.raw`
 
     def forward(self, raw: jax.Array) -> jax.Array:
         here = jax.lax.stop_gradient(raw)

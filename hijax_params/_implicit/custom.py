@@ -50,11 +50,29 @@ def custom_gradient(
     The result is always the rule's `output`, with or without a derivative. Positional arguments are traced, as under
     `jax.jit`, except True and False. If `fn` assigns to a Ref, that happens once, however often the rule calls `apply`.
 
+    The rule finds the call's keywords in `apply.keywords`, and its static arguments in `apply.static`. `self` is static
+    too, unless it is a pytree of arrays and the rule has an argument for it. An axis name that the rule binds is
+    unknown in `fn`. Traced values that only the rule closes over get no gradient, and it is an error if `output`
+    depends on one that needs it.
+
+    In the rule's `params`, each read of a Param with a hook is an entry that holds `.value`. A constrained Param with
+    no hook is its `.raw`, so close over `p.value` to give the rule the value. A Python float is absent unless it is
+    traced.
+
+    If a Param with a hook is an argument of `fn`, or is read in a loop or a branch there, the hook runs whenever the
+    rule differentiates `apply`. To avoid that, close over it and read `.value` before the loop. A `jax.checkpoint` in
+    `fn` has no effect if it contains a hooked read.
+
     Args:
-        fn: a function, or a method, which closes over its `self`. Without it, the result is a decorator.
+        fn: a function, or a method, which closes over its `self`.
+        rule: gives the output and the backward pass, as described above. `jax.vjp` is the rule that changes nothing.
         static_argnums: the positions of arguments that go to `fn` alone and as they are, like keywords.
-        params, state: trees that `fn` closes over. They give the rule `apply.paths`, `apply.kinds` and
-            `apply.select(where)`. For a method, `params` defaults to `self`.
+        params: the tree of parameters that `fn` closes over. It gives the rule `apply.paths` and `apply.select(where)`,
+            which have an item for each of the rule's `params`. For a method it defaults to `self`.
+        state: likewise, a tree of state. `apply.kinds` calls each entry "param", "state" or "data".
+
+    Returns:
+        A function with the arguments of `fn`. Without `fn`, a decorator that makes one.
 
     >>> def doubled(apply, params, x):
     ...     y, vjp = jax.vjp(apply, params, x)

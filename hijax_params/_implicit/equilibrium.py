@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -49,6 +49,10 @@ def fixed_point(
     If `fn` assigns to a Ref, each step sees the old contents, and the assignment happens once, at the solution.
     The matrix products in `fn` run at the highest precision, unless you have chosen one.
 
+    After a failed solve, the Refs that the program wrote are unusable. A cotangent that is already NaN or inf never
+    raises. Under `vmap`, `jax.lax.cond` runs both branches, so a solve in the branch not taken can raise. Under
+    `shard_map` all devices must reach the call, and "gmres" is refused there and wherever `fn` has a collective.
+
     Args:
         fn: from a pytree like `z0` to another. It is traced, as under `jax.jit`.
         z0: the first guess. It takes the dtypes that `fn` returns, and has no gradient.
@@ -62,7 +66,8 @@ def fixed_point(
             "iteration", or "gmres" with your own `solver`, since that may find a point that iteration cannot.
         has_aux: `fn` returns `(z, aux)` and so does this, with `aux` from the solution.
         return_info: never raise, and return `(result, info)` with `info.converged`, `.steps` and `.residual`.
-            A derivative whose linear solve fails is then NaN, unless `truncate` is set.
+            A derivative whose linear solve fails is then NaN, unless `truncate` is set. With your own `solver`,
+            `info.steps` is None.
 
     Returns:
         `z`, or `(z, aux)` with `has_aux`. With `return_info`, a pair of that and `info`.
@@ -103,7 +108,7 @@ def fixed_point(
         return checked(u, info, "the linear solve for the derivative of fixed_point", _LINEAR_ADVICE)
 
     def tangent_solve(matvec: Callable[[T], T], b: T) -> T:
-        # `matvec` is the same map, but may evaluate `fn` anew in each step. It serves for higher derivatives only.
+        # `matvec` equals `push`, but may evaluate `fn` again in each step. So it serves higher derivatives only.
         solves = (lambda _, b: solve(push, b), lambda _, b: solve(pull, b))
         return _tied(jax.lax.custom_linear_solve(lambda u: _tied(matvec(_tied(u))), _tied(b), *solves))
 
@@ -123,6 +128,12 @@ def fixed_point(
         lifted.commit(writes)
         result = (z, aux) if has_aux else z
     return (result, info) if return_info else result
+
+
+def solution_in(result: Any, options: Mapping[str, object]) -> Any:
+    """The `z` in what `fixed_point` returned with these options."""
+    result = result[0] if options.get("return_info") else result
+    return result[0] if options.get("has_aux") else result
 
 
 _ADVICE = (
@@ -203,6 +214,8 @@ def _like(result: T, z: T, name: str) -> T:
 
 
 def _conforming(solver: Solver[T], name: str) -> Solver[T]:
+    """A user's solver, whose result is checked and cast to be like its first guess."""
+
     def solve(fn: Callable[[T], T], z: T) -> T:
         return jax.tree.map(lambda new, old: new.astype(old.dtype), _like(solver(fn, z), z, name), z)
 

@@ -32,11 +32,11 @@ class FixedPointInfo(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """A solve has converged at `tol`. It goes on towards `goal` for as long as each step improves it.
+    """When a solve stops. It has converged at `tol`, and goes on towards `goal` for as long as each step improves it.
 
-    Sizes are taken over the named `axes` too. The members along them may exchange numbers in each step, so they must
-    agree on a scale and on when to stop. By default `tol` and `goal` suit the finest dtype, and coarser leaves get
-    `slack`.
+    Sizes are maxima over the named `axes` too. The members along them may exchange numbers in each step, so they must
+    agree on a scale and on when to stop. The default `tol` and `goal` suit the finest dtype among the leaves, and
+    `slack` loosens them for the others.
     """
 
     tol: float
@@ -104,7 +104,7 @@ def _iterate(step: Callable[[T], tuple[T, jax.Array]], start: T, limits: Limits)
 @jax.numpy_dtype_promotion("standard")  # leaves and their sizes may differ in precision
 def find_fixed_point(fn: Callable[[T], T], z0: T, limits: Limits, solver: Solver[T] | None) -> tuple[T, FixedPointInfo]:
     """The residual is `|fn(z) - z| / |z|` in the worst leaf."""
-    # A leaf that tends to zero has no size to be measured against. It counts as zero far below where it started.
+    # A leaf that tends to zero has no size to be measured against, so it counts as zero once it is far below its start.
     floors = jax.tree.map(lambda x: limits.eps**3 * limits.size(x), z0)
 
     def relative(old: jax.Array, new: jax.Array, floor: jax.Array) -> jax.Array:
@@ -134,7 +134,7 @@ def solve_linear(matvec: Callable[[T], T], b: T, limits: Limits, solver: Solver[
 
     def measured(u: T) -> tuple[T, jax.Array]:
         remainder = _minus(b, matvec(u))
-        # Rounding errors grow with `u`. But so does `u` itself, without bound, if the system is singular.
+        # Rounding errors grow with `u`. The scale is capped, because `u` grows without bound in a singular system.
         scale = jnp.clip(limits.size(u), b_size, b_size * limits.tol**-0.5)
         return remainder, jnp.where(is_regular, limits.size(remainder) / (scale * limits.slack(limits.eps)), 0)
 

@@ -66,11 +66,11 @@ class Body:
         return _steps.run(self.steps, given, outputs, effects=effects)
 
     def main(self, values: Sequence[jax.Array], *args: object) -> Any:
-        """The first half of the function's result. Nothing is computed for the second, or for assignments."""
+        """The `main` of the function's result. Nothing is computed for `extra`, or for assignments."""
         return self.main_treedef.unflatten(self._run(self.main_outputs, values, args))
 
     def extra(self, values: Sequence[jax.Array], *args: object) -> Any:
-        """The second half alone, with no print or other side effect."""
+        """The `extra` of the function's result, with no print or other side effect."""
         outputs = self.outputs[len(self.main_outputs) :]
         return self.treedef.children()[1].unflatten(self._run(outputs, values, args, effects=False))
 
@@ -131,12 +131,12 @@ class Lifted:
         return keys
 
     def feeding_main(self) -> list[int]:
-        """The positions of the floating-point values that the first half of the result is computed from."""
+        """The positions of the floating-point values that `main` is computed from."""
         used = _steps.needed(self.body.steps, self.body.main_outputs, effects=False)[1]
         return [at for at, x in enumerate(self.values) if self.body.inputs[at] in used and is_inexact(x)]
 
     def parameters(self) -> dict[int, Booleans | None]:
-        """By position, the floating-point values that the first half of the result uses as numbers.
+        """By position, the floating-point values that `main` uses as numbers, and not as a mask.
 
         With each come the entries that one of those uses lets train, or None for all of them.
         """

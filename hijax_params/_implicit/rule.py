@@ -6,7 +6,6 @@ the user's runs later, when JAX gets to the derivative and a framework's context
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from .._jax import tracing
 from .._jax.types import T
+from .._rules.hold import refuse_derivative
 from .._storage import hitype
 from .arguments import Rule, Signature
 from .lifted import Body, Lifted, is_inexact
@@ -25,7 +25,7 @@ Arrays = list[jax.Array]
 
 
 def checked(result: tuple[T, Callable[[Any], object]]) -> tuple[T, Callable[[Any], object]]:
-    """What a rule returned."""
+    """The result of a rule, checked to be `(output, backward)`."""
     if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
         raise TypeError(
             f"the rule must return (output, backward), as jax.vjp does, but it returned {describe(result)}."
@@ -82,24 +82,13 @@ def with_rule(rule: Rule[T], params: Arrays, arrays: Arrays, signature: Signatur
     values, accounted_for = list(traced.values), set(map(id, [*known, *arrays]))
     for at in traced.feeding_main():
         if isinstance(values[at], tracing.Tracer) and id(values[at]) not in accounted_for:
-            values[at] = _not_differentiated(values[at])
+            values[at] = refuse_derivative(
+                values[at],
+                f"the rule's output depends on a differentiated {jax.typeof(values[at])} that the rule closes over and "
+                "`fn` does not, so backward has no place for its gradient. Pass it as an argument, or apply "
+                "jax.lax.stop_gradient to it outside the rule.",
+            )
     leaves = primitive(*jax.tree.map(tracing.without_numpy, (values, params, arrays)))
     if body.writes:
         traced.commit(body.whole(*jax.lax.stop_gradient((traced.values, params, arrays)))[1])
     return body.main_treedef.unflatten(leaves)
-
-
-@jax.custom_jvp
-def _not_differentiated(x: jax.Array) -> jax.Array:
-    return x
-
-
-@functools.partial(_not_differentiated.defjvp, symbolic_zeros=True)
-def _refuse(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    if isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
-        return primals[0], tangents[0]
-    raise TypeError(
-        f"the rule's output depends on a differentiated {jax.typeof(primals[0])} that the rule closes over and `fn` "
-        "does not, so backward has no place for its gradient. Pass it as an argument, or apply "
-        "jax.lax.stop_gradient to it outside the rule."
-    )

@@ -1,4 +1,4 @@
-"""Under `optimizer`, a held entry never moves and has no influence."""
+"""The optimizer wrapper and Trainer. Under both, a held entry never moves and has no influence."""
 
 from .param_labels import labels
 from .state import Layout, OptimizerState, Seat

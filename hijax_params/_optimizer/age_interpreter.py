@@ -1,12 +1,12 @@
-"""Running a transformation once, on parameters of several ages.
+"""Running a transformation once, on parameters whose step counts differ.
 
-Its jaxpr is replayed with a vector in the place of each clock, one number for each age. What is computed from such a
-vector *waits*: it has a version for each age. As soon as it is known to belong to one parameter, only that parameter's
-version goes on. So whatever comes later, such as a global norm, sees each update as it really is.
+Its jaxpr is replayed with a vector in the place of each clock, one number for each age. A value that is computed from
+such a vector is *batched*: it has a version for each age. As soon as it is known to belong to one parameter, only that
+parameter's version is kept. So whatever comes later, such as a global norm, sees each update as it really is.
 
-A value belongs to a parameter if it was computed from that parameter's *moments* alone: its part of the state that has
-the clock. If no moments have gone into the value, its *source* decides, which follows the gradients through the
-program. A value that never comes to belong to one parameter waits to the end, where the caller picks its version.
+A value belongs to a parameter if it was computed from that parameter's *moments* alone, which are its leaves in the
+state that has the clock. If no moments went into the value, it belongs to its *source*: the parameter whose gradient
+it was computed from. A value that belongs to no single parameter stays batched, and the caller picks its version.
 """
 
 from __future__ import annotations
@@ -25,34 +25,36 @@ from jax.interpreters import ad
 from .._jax import equations, steps
 from .._jax.types import T
 
-_SEVERAL = -1
+_SEVERAL = -1  # in the place of a parameter's position
 _Pieces = tuple[tuple[int, int], ...]  # a vector that joins parameters, as `optax.flatten` does: which, and how long
 _Source = int | _Pieces | None
 _SCALING = (primitives.mul_p, primitives.div_p, primitives.select_n_p)
 
 
 class Value(NamedTuple):
-    array: jax.Array  # with a first axis of ages, if it waits
-    waits: frozenset[int] = frozenset()  # for these clocks
-    moments: Mapping[int, int] = types.MappingProxyType({})  # by clock: whose it was computed from
+    array: jax.Array  # with a first axis of ages, if it is batched
+    batched_by: frozenset[int] = frozenset()  # the clocks that it has a version for each age of
+    moments: Mapping[int, int] = types.MappingProxyType({})  # for each clock, the parameter whose moments went into it
     source: _Source = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return np.shape(self.array)[bool(self.waits) :]
+        return np.shape(self.array)[bool(self.batched_by) :]
 
     def at(self, row: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_index_in_dim(self.array, row, keepdims=False) if self.waits else self.array
+        return jax.lax.dynamic_index_in_dim(self.array, row, keepdims=False) if self.batched_by else self.array
 
 
 class Ages:
+    """The interpreter."""
+
     def __init__(self, rows: Sequence[int]) -> None:
-        """`rows` has the age of each parameter, as an index into the first axis of a value that waits."""
+        """`rows` has the age of each parameter, as an index into the first axis of a batched value."""
         # With its row as a constant, the update of each parameter would be a kernel of its own for XLA to compile.
         self._first, *self._rows = jax.lax.optimization_barrier([np.uint32(row) for row in (0, *rows)])
 
     def of(self, owner: int | None, value: Value) -> jax.Array:
-        """The version of `value` for a parameter, or the first one."""
+        """The version of `value` for the parameter at position `owner`. For None it is that of the first age."""
         return value.at(self._first if owner is None else self._rows[owner])
 
     def call(self, function: Callable[..., T], args: tuple[object, ...], given: list[Value]) -> tuple[list[Value], T]:
@@ -92,7 +94,7 @@ class Ages:
         return [select(choices[0].shape, [index, *choices])[0] for choices in zip(*results, strict=True)]
 
     def _branch(self, body: equations.Body, is_taken: jax.Array, operands: Sequence[Value]) -> list[Value]:
-        known: list[Value] = []  # of the results, without their tracers
+        known: list[Value] = []  # what is known of the results. Their tracers must not leave the trace
 
         def run() -> list[jax.Array]:
             results = self._run(body.jaxpr, body.constants, operands)
@@ -110,23 +112,23 @@ class Ages:
         shape: tuple[int, ...] | None,
         operands: list[Value],
     ) -> list[Value]:
-        waits = frozenset[int]().union(*(x.waits for x in operands))
+        batched_by = frozenset[int]().union(*(x.batched_by for x in operands))
         moments, source = _moments(operands), _source(primitive, shape, operands)
-        claims = {moments.get(clock, source) for clock in waits} - {None, _SEVERAL}
-        owner = claims.pop() if len(claims) == 1 else None
-        if not waits:
+        owners = {moments.get(clock, source) for clock in batched_by} - {None, _SEVERAL}
+        owner = owners.pop() if len(owners) == 1 else None
+        if not batched_by:
             results = function(*(x.array for x in operands))
         elif isinstance(owner, int):
-            results, waits = function(*(self.of(owner, x) for x in operands)), frozenset()
+            results, batched_by = function(*(self.of(owner, x) for x in operands)), frozenset()
         elif owner is not None and all(x.shape in ((), shape) for x in operands):
-            results, waits = function(*(self._by_piece(x, owner) for x in operands)), frozenset()
+            results, batched_by = function(*(self._by_piece(x, owner) for x in operands)), frozenset()
         else:
-            results = jax.vmap(function, [0 if x.waits else None for x in operands])(*(x.array for x in operands))
-        return [Value(result, waits, moments, source) for result in results]
+            results = jax.vmap(function, [0 if x.batched_by else None for x in operands])(*(x.array for x in operands))
+        return [Value(result, batched_by, moments, source) for result in results]
 
     def _by_piece(self, value: Value, pieces: _Pieces) -> jax.Array:
         """A scalar or a joined vector as a vector, in which each piece is of its own parameter's age."""
-        if not value.waits:
+        if not value.batched_by:
             return value.array
         ends = np.cumsum([size for _, size in pieces])
         whole = (jnp.broadcast_to(self.of(owner, value), ends[-1]) for owner, _ in pieces)
@@ -134,6 +136,7 @@ class Ages:
 
 
 def _moments(operands: Sequence[Value]) -> dict[int, int]:
+    """`Value.moments` of a result."""
     joined: dict[int, int] = {}
     for clock, owner in (item for operand in operands for item in operand.moments.items()):
         joined[clock] = owner if joined.get(clock, owner) == owner else _SEVERAL
@@ -141,20 +144,21 @@ def _moments(operands: Sequence[Value]) -> dict[int, int]:
 
 
 def _concerns_one(operands: Sequence[Value]) -> bool:
-    """Whether nothing is lost by taking a call or a branch as one operation."""
+    """Whether a call or a branch involves one parameter at most, so that it can be run as one operation."""
     owners = {x.source for x in operands} | {owner for x in operands for owner in x.moments.values()}
     owners -= {None}
-    is_settled = not any(x.waits for x in operands) or not owners or any(x.moments for x in operands)
+    is_settled = not any(x.batched_by for x in operands) or not owners or any(x.moments for x in operands)
     return is_settled and len(owners) <= 1 and not any(isinstance(owner, tuple) for owner in owners)
 
 
 def _source(primitive: Primitive, shape: tuple[int, ...] | None, operands: Sequence[Value]) -> _Source:
+    """`Value.source` of a result."""
     sources = {x.source for x in operands} - {None}
     if primitive is primitives.concatenate_p and len(shape or ()) == 1 and len(sources) > 1:
         parts = [x.source if isinstance(x.source, tuple) else ((x.source, x.shape[0]),) for x in operands]
         pieces = tuple((i, size) for part in parts for i, size in part if i is not None and i != _SEVERAL)
         sources = {pieces}
     elif len(sources) > 1 and not primitive.multiple_results and (shape or primitive in _SCALING):
-        sources -= {_SEVERAL}  # scaling by a global norm leaves a gradient its parameter's; adding up norms does not
+        sources -= {_SEVERAL}  # a gradient keeps its source when a global norm scales it, but a sum of norms has none
     source = _SEVERAL if len(sources) > 1 else next(iter(sources), None)
     return _SEVERAL if isinstance(source, tuple) and shape != (sum(size for _, size in source),) else source

@@ -26,7 +26,7 @@ class LabelError(ValueError):
 
 @contextlib.contextmanager
 def selecting_in(sites: Sites[Any]) -> Iterator[None]:
-    """Inside this, labels select among `sites` for a tree with their structure. The outermost one that fits counts."""
+    """Inside this, `labels` selects among `sites` for any tree of their structure. The outermost that fits counts."""
     token = _TREES.set((*_TREES.get(), sites))
     try:
         yield
@@ -37,9 +37,17 @@ def selecting_in(sites: Sites[Any]) -> Iterator[None]:
 def labels(groups: Mapping[Any, Hashable], *, default: Hashable) -> Callable[[optax.Params], optax.Params]:
     """Label each parameter, for `optax.multi_transform`, or for `mask=` if the labels are booleans.
 
-    `groups` is `{where: label}`, and the first `where` that selects a parameter gives its label. Write several globs
-    as a tuple. A `where` that selects nothing raises at `tx.init`; one that selects only frozen leaves does not.
-    Under `hp.optimizer` and `Trainer`, `f(path, leaf)` gets the whole parameter, whatever its storage.
+    optax's own mask functions get what the transformation sees: plain arrays, `()` for a frozen leaf, and the trainable
+    entries of a compact Param. A ready-made tree of labels needs one label in the place of each Param or framework
+    variable. This function needs no such care, and under our optimizers its `f(path, leaf)` gets the whole parameter.
+
+    Args:
+        groups: `{where: label}`. The first `where` that selects a parameter gives its label. Write several globs as a
+            tuple. A `where` that selects nothing raises at `tx.init`, but one that selects only frozen leaves does not.
+        default: the label of all other parameters.
+
+    Returns:
+        A function from the params to their labels, which optax calls.
 
     >>> params = hp.freeze({"stem": 1.0, "body": 1.0, "head": 1.0}, "stem")
     >>> groups = hp.labels({"head": "fast"}, default="slow")

@@ -1,15 +1,15 @@
 """The state of `optimizer`, and how it follows a change of rules.
 
-The state remembers the *layout* that it was made for. Parameters that were released in the same step form a
-*cohort*, which has clocks of its own, so that their bias correction starts afresh.
+The state records the *layout* that it was made for: a *seat* for each parameter that trains. Parameters that were
+released in the same step form a *cohort*, which has step counts of its own, so their bias correction starts afresh.
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import jax
@@ -19,7 +19,6 @@ import optax
 
 from .._jax.sharding import sharded_like
 from .._jax.types import Booleans, Shape
-from .._param import trained
 from .._rules.rules import Rules
 from .._storage import storage_for
 from . import introspection
@@ -56,14 +55,23 @@ class Layout:
 
 
 class OptimizerState(NamedTuple):
+    """The state of `hp.optimizer`.
+
+    Attributes:
+        layout: which parameters have state, and under which masks. It is static.
+        inner: the state of the wrapped transformation, with the step counts of the oldest parameters.
+        clocks: the step counts of each later group of released parameters.
+        was_trainable: the dynamic masks of the last step, if the transformation must notice a change in them.
+    """
+
     layout: Layout  # first, so that a serializer which restores the fields in order checks it before the rest
-    inner: optax.OptState  # the state of the wrapped transformation, with the clocks of cohort 0
-    clocks: tuple[tuple[jax.Array, ...], ...]  # of cohorts 1, 2, ...
-    was_trainable: dict[str, Booleans]  # the last dynamic masks, if the transformation must notice a change
+    inner: optax.OptState
+    clocks: tuple[tuple[jax.Array, ...], ...]
+    was_trainable: dict[str, Booleans]
 
 
 def _seats(view: View) -> dict[int, Seat]:
-    """By position among the sites. All are in cohort 0."""
+    """The seats of a new state, by position among the sites."""
     seats = {}
     for i, (site, array) in enumerate(zip(view.sites.all, view.arrays, strict=True)):
         if array is not None:
@@ -77,27 +85,6 @@ def cohorts(state: OptimizerState, view: View) -> list[int]:
     """The cohort of each site of a view that `state` fits."""
     seats = iter(state.layout.seats)
     return [0 if array is None else next(seats).cohort for array in view.arrays]
-
-
-def view_for(state: OptimizerState, params: optax.Params) -> View:
-    """The view of `params`. A saved state may have its moments in the shape of a compact leaf, and goes on that way."""
-    view = View(params)
-    shapes = {i: trained(site.leaf).shape for i, site in enumerate(view.sites.all) if _is_compact(view, i)}
-    shapes = {i: shape for i, shape in shapes.items() if shape != view.arrays[i].shape}
-    if not shapes:
-        return view
-    seats = {seat.path: seat.shape for seat in state.layout.seats}
-    as_stored = {i for i, shape in shapes.items() if seats.get(view.names[i]) == shape}
-    # A serializer that stores only leaves has taken the layout from its target.
-    owned = collections.defaultdict[int | None, set[Shape]](set)
-    for leaf, i in zip(jax.tree.leaves(state.inner), introspection.owners(state.inner, view.treedef), strict=True):
-        owned[i] |= {np.shape(leaf)} - {()}
-    as_stored |= {i for i, shape in shapes.items() if owned[i] == {shape}}
-    return View(params, as_stored) if as_stored else view
-
-
-def _is_compact(view: View, i: int) -> bool:
-    return view.arrays[i] is not None and storage_for(view.rules(i)).packs_trainable
 
 
 def dynamic_masks(view: View) -> dict[int, Booleans]:
@@ -128,8 +115,6 @@ def initial(tx: optax.GradientTransformation, view: View) -> OptimizerState:
 
 def adapted(tx: optax.GradientTransformation, clocks: Clocks, state: OptimizerState, view: View) -> OptimizerState:
     """`state`, fitted to the static rules of `view`."""
-    state = _with_names(state, view)
-    state = state._replace(clocks=tuple(tuple(clocks.completed(state.inner, row)) for row in state.clocks))
     old_seats = {seat.path: seat for seat in state.layout.seats}
     seats = _seats(view)
     if list(seats.values()) == [dataclasses.replace(seat, cohort=0) for seat in state.layout.seats]:
@@ -161,18 +146,6 @@ def adapted(tx: optax.GradientTransformation, clocks: Clocks, state: OptimizerSt
     )
 
 
-def _with_names(state: OptimizerState, view: View) -> OptimizerState:
-    """A saved state may call several parameters by one path. They are those of that path that train, in order."""
-    names = collections.defaultdict(list)
-    for site, name, array in zip(view.sites.all, view.names, view.arrays, strict=True):
-        if name != site.path and array is not None:
-            names[site.path].append(name)
-    if not any(seat.path in names for seat in state.layout.seats):
-        return state
-    seats = [dataclasses.replace(s, path=names[s.path].pop(0)) if names[s.path] else s for s in state.layout.seats]
-    return state._replace(layout=Layout(tuple(seats)))
-
-
 def _are_related(before: Collection[str], after: Collection[str]) -> bool:
     """Whether two trees have a path in common, or one has the parts of a derived parameter where the other has it."""
 
@@ -201,7 +174,7 @@ def _carried_over(
     seats: dict[int, Seat],
     stay: dict[int, Seat],
 ) -> optax.OptState:
-    """The fresh inner state, with everything in it that the old one still knows."""
+    """The fresh inner state, with each number that is still valid copied from the old one."""
     old_leaves = dict(jax.tree.leaves_with_path(state.inner))
     leaves, treedef = jax.tree.flatten_with_path(fresh.inner)
 
@@ -212,28 +185,39 @@ def _carried_over(
         before = dataclasses.replace(stay[i], shape=seats[i].shape) if is_sliced else stay[i]
         return _moved(old, new, before, seats[i], state.was_trainable.get(seats[i].path))
 
+    def rejoined(keys: jax.tree_util.KeyPath, old: jax.Array, new: jax.Array, members: list[int]) -> jax.Array:
+        # If parameters have left the vector, their places in it are known only if it joined all of them.
+        for earlier in ([stay[i] for i in members if i in stay], state.layout.seats):
+            if sum(math.prod(seat.shape) for seat in earlier) == np.size(old):
+                before = dict(zip((s.path for s in earlier), _split(old, (s.shape for s in earlier)), strict=True))
+                parts = zip(members, _split(new, (seats[i].shape for i in members)), strict=True)
+                return _joined([moved(before.get(seats[i].path, part), part, i) for i, part in parts], new)
+        raise _cannot_follow(keys)
+
     result = []
-    owners, curvature = introspection.owners(fresh.inner, view.treedef), introspection.curvature_leaves(fresh.inner)
-    for (keys, new), owner, is_curvature in zip(leaves, owners, curvature, strict=True):
+    owners = introspection.exact_owners(tx.init, fresh.inner, view.params(), view.treedef)
+    for (keys, new), owner, is_curvature in zip(
+        leaves, owners, introspection.curvature_leaves(fresh.inner), strict=True
+    ):
         old = old_leaves.get(keys)
         if old is None or is_curvature:
             result.append(new)
+        elif isinstance(owner, list):
+            result.append(rejoined(keys, old, new, owner))
         elif owner is not None and (np.ndim(new) or view.treedef.num_nodes > 1):
             result.append(moved(old, new, owner))
-        elif _is_flattened(tx, view, keys, new):
-            before = dict(zip((seat.path for seat in state.layout.seats), _split(old, state.layout), strict=True))
-            parts = zip(seats.items(), _split(new, fresh.layout), strict=True)
-            vectors = [moved(before.get(seat.path, part), part, i).ravel() for (i, seat), part in parts]
-            result.append(jnp.concatenate([new[:0], *vectors]))
-        elif np.shape(old) == np.shape(new):
-            result.append(old)
+        elif np.shape(old) == np.shape(new) or not np.size(new):
+            result.append(old if np.size(new) else new)
         else:
-            raise ValueError(
-                f"the optimizer state at {jax.tree_util.keystr(keys)} would go from shape {np.shape(old)} to "
-                f"{np.shape(new)} with this change of rules, and it is not known which parameter its entries belong "
-                "to. Start again with state = tx.init(params)."
-            )
+            raise _cannot_follow(keys)
     return treedef.unflatten(result)
+
+
+def _cannot_follow(keys: jax.tree_util.KeyPath) -> ValueError:
+    return ValueError(
+        f"the optimizer state at {jax.tree_util.keystr(keys)} cannot follow this change of rules, because it is not "
+        "known which parameter each of its entries belongs to. Start again with state = tx.init(params)."
+    )
 
 
 def _moved(old: jax.Array, fresh: jax.Array, before: Seat, after: Seat, was_trainable: Booleans | None) -> jax.Array:
@@ -257,19 +241,14 @@ def _dense(seen: jax.Array, seat: Seat) -> jax.Array:
     return storage_for(seat.rules).from_trained(stored, seat.rules)
 
 
-def _is_flattened(tx: optax.GradientTransformation, view: View, keys: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
-    """Whether a leaf has one number for each entry of all parameters, as under `optax.flatten`."""
-    params = view.params()
-    if np.shape(leaf) != (sum(array.size for array in jax.tree.leaves(params)),):
-        return False
-    doubled = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), params)
-    other = dict(jax.tree.leaves_with_path(jax.eval_shape(tx.init, doubled))).get(keys)
-    return other is not None and other.shape == (2 * leaf.size,)
+def _split(vector: jax.Array, shapes: Iterable[Shape]) -> list[jax.Array]:
+    shapes = list(shapes)
+    parts = jnp.split(jnp.ravel(vector), list(itertools.accumulate(map(math.prod, shapes))))
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
 
 
-def _split(vector: jax.Array, layout: Layout) -> list[jax.Array]:
-    ends = np.cumsum([0, *(math.prod(seat.shape) for seat in layout.seats)])
-    return [vector[a:b].reshape(seat.shape) for a, b, seat in zip(ends, ends[1:], layout.seats, strict=False)]
+def _joined(parts: list[jax.Array], like: jax.Array) -> jax.Array:
+    return jnp.concatenate([part.ravel() for part in parts]).reshape(np.shape(like))
 
 
 def with_dynamic_masks(tx: optax.GradientTransformation, state: OptimizerState, view: View) -> OptimizerState:
@@ -282,10 +261,16 @@ def with_dynamic_masks(tx: optax.GradientTransformation, state: OptimizerState, 
         return state
     paths = {i: view.names[i] for i in masks}
     kept = {i: mask & state.was_trainable[paths[i]] if state.was_trainable else mask for i, mask in masks.items()}
-    leaves, treedef = jax.tree.flatten(state.inner)
-    fresh = jax.tree.leaves(tx.init(view.params()))
-    parts = zip(leaves, fresh, introspection.owners(state.inner, view.treedef), strict=True)
-    leaves = [_restarted(old, new, kept[i], view.arrays[i].shape) if i in kept else old for old, new, i in parts]
+
+    def restarted(old: jax.Array, fresh: jax.Array, owner: int | list[int] | None) -> jax.Array:
+        if isinstance(owner, list):
+            olds, news = (_split(x, (view.arrays[i].shape for i in owner)) for x in (old, fresh))
+            return _joined(list(map(restarted, olds, news, owner)), old)
+        return _restarted(old, fresh, kept[owner], view.arrays[owner].shape) if owner in kept else old
+
+    params, (leaves, treedef) = view.params(), jax.tree.flatten(state.inner)
+    fresh = jax.tree.leaves(tx.init(params))
+    leaves = list(map(restarted, leaves, fresh, introspection.exact_owners(tx.init, state.inner, params, view.treedef)))
     if state.was_trainable and any(curvature := introspection.curvature_leaves(state.inner)):
         changed = jnp.stack([jnp.any(mask != state.was_trainable[paths[i]]) for i, mask in masks.items()]).any()
         for at in np.flatnonzero(curvature):
@@ -300,3 +285,21 @@ def _restarted(old: jax.Array, fresh: jax.Array, kept: Booleans, shape: Shape) -
             return old
         kept = jnp.any(kept)  # a statistic over many entries, as in SM3, lasts while one of them trains
     return jnp.where(kept, old, jnp.asarray(fresh, old.dtype))
+
+
+def within_bounds(state: OptimizerState, view: View) -> OptimizerState:
+    """Project the second iterate that a schedule-free optimizer keeps.
+
+    optax computes the params to evaluate from its difference to the params, which would grow for ever at a bound.
+    """
+
+    def is_schedule_free(node: object) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    def projected(node: optax.contrib.ScheduleFreeState) -> optax.OptState:
+        leaves, treedef = jax.tree.flatten(node.z)
+        parts = zip(leaves, introspection.owners(node.z, view.treedef), strict=True)
+        return node._replace(z=treedef.unflatten(x if i is None else view.clipped(i, x) for x, i in parts))
+
+    inner = jax.tree.map(lambda x: projected(x) if is_schedule_free(x) else x, state.inner, is_leaf=is_schedule_free)
+    return state._replace(inner=inner)

@@ -25,19 +25,13 @@ from .age_interpreter import Ages, Value
 StepCounts = Mapping[type, str | Sequence[str]]
 Update = Callable[[optax.Updates, optax.OptState], tuple[optax.Updates, optax.OptState]]
 
-# The clocks that version 0.1 kept once for all parameters, so that its saved tables have no column for them.
-_ADDED_IN_0_2 = {
-    "MadgradState": ("count",),
-    "MomoAdamState": ("count",),
-    "ScaleByOptimisticGradientState": ("is_initial_step",),
-    "ScaleBySimplifiedAdEMAMixState": ("t",),
-    "ScheduleFreeState": ("weight_sum",),  # the weight of the steps that have been averaged so far
-}
 # By class name, because optax does not export all of these. The tests check the list against all of optax.
-_OF_OPTAX = _ADDED_IN_0_2 | {
+_OF_OPTAX = {
     "EmaState": ("count",),
     "FactoredState": ("count",),
     "GaLoreState": ("count",),
+    "MadgradState": ("count",),
+    "MomoAdamState": ("count",),
     "MuonState": ("count",),
     "ScaleByAdamState": ("count",),
     "ScaleByAdanState": ("t",),
@@ -45,8 +39,11 @@ _OF_OPTAX = _ADDED_IN_0_2 | {
     "ScaleByAmsgradState": ("count",),
     "ScaleByBeliefState": ("count",),
     "ScaleByNovogradState": ("count",),
+    "ScaleByOptimisticGradientState": ("is_initial_step",),
     "ScaleByRStdDevWithCountState": ("count",),
     "ScaleByRmsWithCountState": ("count",),
+    "ScaleBySimplifiedAdEMAMixState": ("t",),
+    "ScheduleFreeState": ("weight_sum",),  # the weight of the steps that have been averaged so far
     "SophiaState": ("count",),
 }
 
@@ -56,7 +53,7 @@ class _Clock(NamedTuple):
 
     kind: type
     positions: list[int]  # several where GaLore and the Adam inside it count the same steps
-    beside: range  # the leaves of the state that it is a field of
+    siblings: range  # the leaves of the state that it is a field of
 
 
 def _fields_in_optax(node: object) -> tuple[str, ...]:
@@ -89,14 +86,15 @@ class Clocks:
             return tuple(name for name in fields if name in node and _is_integer(node[name]))
         return fields
 
-    def _find(self, state: optax.OptState, start: int = 0) -> Iterator[_Clock]:
+    def find(self, state: optax.OptState, start: int = 0) -> Iterator[_Clock]:
+        """The clocks of `state`, in the order of a table's columns. `start` is the position of its first leaf."""
         for node in jax.tree.leaves(state, is_leaf=lambda node: bool(self._fields(node))):
-            beside = range(start, start + len(jax.tree.leaves(node)))
+            siblings = range(start, start + len(jax.tree.leaves(node)))
             if (fields := self._fields(node)) and (level := walk.branch(node)):
                 scalars, nested = dict[object, int](), list[_Clock]()
                 for key, child in level.children:
                     scalars |= {key: start} if jax.tree_util.all_leaves([child]) and not np.ndim(child) else {}
-                    nested += self._find(child, start)
+                    nested += self.find(child, start)
                     start += len(jax.tree.leaves(child))
                 if missing := set(fields) - scalars.keys():
                     raise ValueError(
@@ -104,12 +102,13 @@ class Clocks:
                         f"{list(scalars)}. Name one of those in step_counts, and step a stack of states under vmap."
                     )
                 same = [at for clock in nested for at in clock.positions] if _is_galore(node) else []
-                yield from (_Clock(type(node), [scalars[name], *same], beside) for name in fields)
+                yield from (_Clock(type(node), [scalars[name], *same], siblings) for name in fields)
                 yield from () if same else nested
-            start = beside.stop
+            start = siblings.stop
 
     def check(self, state: optax.OptState) -> None:
-        for kind in {kind for kind, names in self.named.items() if names} - {clock.kind for clock in self._find(state)}:
+        """Raise if the user has named a count that `state` lacks."""
+        for kind in {kind for kind, names in self.named.items() if names} - {clock.kind for clock in self.find(state)}:
             raise ValueError(
                 f"step_counts names {list(self.named[kind])} of {kind.__name__}, but the state has no such count. "
                 "Use the class that the transformation's `init` returns, and the name of its field."
@@ -117,7 +116,7 @@ class Clocks:
 
     def read(self, state: optax.OptState) -> list[jax.Array]:
         leaves = jax.tree.leaves(state)
-        return [jnp.asarray(leaves[clock.positions[0]]) for clock in self._find(state)]
+        return [jnp.asarray(leaves[clock.positions[0]]) for clock in self.find(state)]
 
     def written(self, state: T, row: Sequence[jax.Array] | jax.Array) -> T:
         leaves, treedef = jax.tree.flatten(state)
@@ -126,17 +125,9 @@ class Clocks:
                 leaves[at] = jnp.array(row[column], jnp.result_type(leaves[at]))
         return treedef.unflatten(leaves)
 
-    def completed(self, state: optax.OptState, row: Sequence[jax.Array] | jax.Array) -> Sequence[jax.Array] | jax.Array:
-        """`row`, in which a clock that version 0.1 did not save with it has the value that `state` has."""
-        is_new = [clock.kind.__name__ in _ADDED_IN_0_2 and clock.kind not in self.named for clock in self._find(state)]
-        if len(row) != is_new.count(False) or not any(is_new):
-            return row
-        saved = iter(row)
-        return [jnp.copy(x) if new else next(saved) for x, new in zip(self.read(state), is_new, strict=True)]
-
     def expect(self, state: optax.OptState, count: int) -> list[_Clock]:
-        """The clocks of `state`, of which a table has `count`."""
-        found = list(self._find(state))
+        """The clocks of `state`. Raises unless there are `count` of them, as in the table that goes with it."""
+        found = list(self.find(state))
         if len(found) != count:
             raise ValueError(
                 f"the state keeps {count} step counts for each parameter, but this optimizer has {len(found)}. "
@@ -155,7 +146,7 @@ class Clocks:
     ) -> tuple[optax.Updates, optax.OptState, jax.Array]:
         """`update(grads, state)`, in which the parameter at position `i` of `treedef` has the clocks `table[rows[i]]`.
 
-        Returns the next table too. What belongs to no parameter goes by the first row.
+        Returns the next table too. A result that belongs to no parameter is computed with the first row.
         """
         clocks = self.expect(state, table.shape[1])
         if not isinstance(table, Tracer) and (np.asarray(table) == np.asarray(table)[:1]).all():
@@ -167,7 +158,7 @@ class Clocks:
         leaves, owners = jax.tree.leaves(state), introspection.owners(state, treedef)
         values = [Value(leaf, source=owner) for leaf, owner in zip(leaves, owners, strict=True)]
         for column, clock in enumerate(clocks):
-            for at in clock.beside:
+            for at in clock.siblings:
                 if (owner := owners[at]) is not None:
                     values[at] = values[at]._replace(moments={**values[at].moments, column: owner})
             for at in clock.positions:
@@ -178,13 +169,14 @@ class Clocks:
         owners = [owner for part in shapes for owner in introspection.owners(part, treedef)]
         arrays = [ages.of(owner, result) for owner, result in zip(owners, results, strict=True)]
         start = len(jax.tree.leaves(shapes[0]))
-        columns = [jnp.array(results[start + clock.positions[0]].array, table.dtype) for clock in self._find(shapes[1])]
+        columns = [jnp.array(results[start + clock.positions[0]].array, table.dtype) for clock in self.find(shapes[1])]
         table = jnp.stack([jnp.broadcast_to(column, len(table)) for column in columns], axis=1)
         updates, state = jax.tree.structure(shapes).unflatten(arrays)
         return updates, state, table
 
 
 def as_row(clocks: Sequence[jax.Array]) -> jax.Array:
+    """The clocks in one array, which is floating-point if one of them is."""
     dtype = float if any(jnp.issubdtype(clock.dtype, jnp.floating) for clock in clocks) else int
     return jnp.array([clock.astype(dtype) for clock in clocks], dtype)
 

@@ -29,11 +29,18 @@ class Trainer:
     """Trains ref Params in place, and keeps its optimizer state in Refs too.
 
     So a method that calls `step` can be given to `jax.jit` as it is, and an object can use the parameters of another
-    in its loss while it trains only its own. Held entries never move. Flags and masks may change at any time.
-    Each step is projected into the params' bounds. `step_counts` is as for `hp.optimizer`.
+    in its loss while it trains only its own. Held entries never move, and flags and masks may change at any time.
+    Each step is projected into the params' bounds. A quantized weight gets no optimizer state, and neither does an
+    adapter's base in array storage.
 
     A Param that `hp.freeze` has just copied shares the numbers of its original again once it is in a Trainer, so two
-    Trainers can divide one tree.
+    Trainers can divide one tree. A step raises if its loss reads any other copy in the place of the Trainer's Param.
+
+    Args:
+        tx: an optax transformation, not wrapped in `hp.optimizer`.
+        params: a tree of Params with `storage="ref"`. For `optax.lookahead`, pass
+            `optax.LookaheadParams(params, copy.deepcopy(params))`, and read `params` in the loss.
+        step_counts: as in `hp.optimizer`.
 
     >>> w = hp.Param(1.0, storage="ref")
     >>> trainer = hp.Trainer(optax.sgd(0.25), {"w": w})
@@ -67,7 +74,7 @@ class Trainer:
     def _follow_originals(self) -> dict[Site, weakref.ref[Any]]:
         """Have each frozen copy share the numbers of its original again, which another Trainer may train.
 
-        Returns their former Refs, which live on in any function that was compiled with them.
+        Returns their former Refs. A function that was compiled earlier still reads those, so `step` writes them too.
         """
         former, own = {}, {site.identity for site in self._own}
         for site in self._own:
@@ -85,8 +92,8 @@ class Trainer:
 
     @state.setter
     def state(self, state: OptimizerState) -> None:
-        state = self._tx.completed(state)
-        if isinstance(state, OptimizerState) and not state.was_trainable:  # version 0.1 saved none for L-BFGS
+        state = self._tx.upgraded(state)
+        if isinstance(state, OptimizerState) and not state.was_trainable:  # release 0.1 stored none for L-BFGS
             state = state._replace(was_trainable={path: ref[...] for path, ref in self._state.was_trainable.items()})
         ours, theirs = (
             {_paths.path_of(keys): jnp.shape(leaf) for keys, leaf in jax.tree.leaves_with_path(tree)}
@@ -107,8 +114,15 @@ class Trainer:
     def step(self, loss: Callable[..., Any], *args: object, has_aux: bool = False) -> Any:
         """Differentiate `loss(*args)` with respect to this Trainer's params, update them, and return the loss.
 
-        With `has_aux`, `loss` returns `(loss, aux)` and so does this. `loss` is traced, as under `jax.jit`, so if
-        it raises, nothing has changed. Line searches get their `value`, `grad` and `value_fn`.
+        Line searches get their `value`, `grad` and `value_fn`. No derivative flows through the new values.
+
+        Args:
+            loss: reads the params by closure. It is traced, as under `jax.jit`, so if it raises nothing has changed.
+            *args: passed to `loss`.
+            has_aux: `loss` returns `(loss, aux)` and so does this.
+
+        Returns:
+            What `loss` returned, before the update.
         """
         aux_static: list[Any] = []
 
@@ -154,6 +168,7 @@ class Trainer:
         return (value, aux) if has_aux else value
 
     def _check_reads(self, captured: Sequence[object]) -> None:
+        """Raise if the loss, which closes over `captured`, reads a parameter that is meant to train and would not."""
         read = set(map(id, captured))
         unread = {ref_copies.family_of(refs_of(site.leaf)[0]): site for site in self._own if site.identity not in read}
         for ref in captured:

@@ -50,7 +50,13 @@ def one_copy(params: optax.Params) -> optax.Params:
 
 
 class View:
-    """Lists here run over all sites, with None at those that do not train."""
+    """The view of one tree of params. Each list has an item for each site, which is None if the site does not train.
+
+    Attributes:
+        names: the paths, made unique.
+        arrays: what the transformation sees, before held entries are zeroed.
+        trainable: the mask of each array, or None if it has no held entry.
+    """
 
     def __init__(self, params: optax.Params, as_stored: Collection[int] = ()) -> None:
         """Compact Params are seen with the rank of their value, except those at the positions `as_stored`."""
@@ -70,13 +76,13 @@ class View:
                 self.arrays[i] = None if array is None else self._seen(i, array)
             elif site.is_parameter:
                 self.arrays[i] = self._seen(i, site.leaf if isinstance(site.leaf, jax.Array) else Param(site.leaf).raw)
-        self._moving = [self._without_fixed(i) for i in range(len(self.arrays))]  # in this step
+        self._moving = [self._without_fixed(i) for i in range(len(self.arrays))]  # what this step may move
 
     def rules(self, i: int) -> Rules:
         return rules_of(self.sites.all[i].leaf)
 
     def _without_fixed(self, i: int) -> Booleans | None:
-        """The trainable entries but those that equal bounds fix, whose gradient must not reach a norm."""
+        """The trainable entries, less those that equal bounds fix. Their gradient must not reach a norm either."""
         leaf, bounds = self.sites.all[i].leaf, self.rules(i).bounds
         if self.arrays[i] is None or not (bounds and bounds.fixes_entries and (ends := ends_of(leaf))):
             return self.trainable[i]
@@ -84,6 +90,7 @@ class View:
         return select(self.trainable[i], self._seen(i, has_room), False)
 
     def _seen(self, i: int, stored: jax.Array) -> jax.Array:
+        """From the shape and dtype of a Param's leaf to those of the view. `_stored` is the inverse."""
         stored = stored.astype(jnp.float32) if _is_small_float(stored) else stored
         return stored if i in self._as_stored else storage_for(self.rules(i)).unfolded(stored, self.rules(i))
 
@@ -169,7 +176,8 @@ class View:
         array = self._stored(i, select(self._moving[i], self._fitting(i, update), _NO_CHANGE))
         if (ends := ends_of(param)) is not None:
             array = select(self.trainable[i], projected(trained(param), array, ends), _NO_CHANGE)
-        return with_trained(param, trained(checked(with_trained(param, array))), _no_change)
+        array = trained(checked(with_trained(param, array)))  # NaN, if a traced dynamic mask is lost
+        return with_trained(param, array, _no_change)
 
     def _fitting(self, i: int, update: jax.Array) -> jax.Array:
         # Adding an update of another shape would broadcast the parameter. Checked only here, as DP-SGD takes stacks.
@@ -181,6 +189,14 @@ class View:
             )
         return update if np.shape(update) == shape else jnp.broadcast_to(update, shape)
 
+    def clipped(self, i: int, seen: jax.Array) -> jax.Array:
+        """An array of the view, moved into the bounds of its Param. The slope on a bound is 1, where `clip` has 1/2."""
+        if (ends := ends_of(self.sites.all[i].leaf)) is None:
+            return seen
+        x = self._stored(i, seen)
+        lo, hi = (end.astype(x.dtype) for end in ends)
+        return self._seen(i, jnp.where(x < lo, lo, jnp.where(x > hi, hi, x)))
+
     def whole(self, inner: optax.Params) -> optax.Params:
         """The params, with the trainable entries taken from a view and kept in bounds: what a line search tries."""
         nodes: list[object] = []
@@ -189,10 +205,7 @@ class View:
             if old is None:
                 nodes.append(site.node)
                 continue
-            if (ends := ends_of(site.leaf)) is not None:
-                # Not `clip`, whose slope on a bound is one half.
-                new, (lo, hi) = self._stored(i, new), (end.astype(new.dtype) for end in ends)
-                new = self._seen(i, jnp.where(new < lo, lo, jnp.where(new > hi, hi, new)))
+            new = self.clipped(i, new)
             new = self._stored(i, new if moving is None else jnp.where(moving, new, old))
             nodes.append(site.close(with_trained(site.leaf, new) if isinstance(site.leaf, Param) else new))
         return self.treedef.unflatten(nodes)

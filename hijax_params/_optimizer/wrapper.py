@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from .._jax.types import T
-from . import introspection, state
+from . import introspection, migrations, state
 from .param_labels import selecting_in
 from .state import OptimizerState
 from .step_counts import Clocks, StepCounts, as_row
@@ -18,15 +18,7 @@ from .view import View
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """An optax transformation, with two more functions.
-
-    Attributes:
-        adapt: `adapt(state, params)` fits the state to changed rules now, as the next `update` would. Freezing
-            changes the structure of the state, so call this before a `lax.scan` that carries it.
-        inner_params: `inner_params(f, params)` applies `f` to the plain arrays that the wrapped transformation
-            sees, and returns `params` with the result in its trainable entries. For optax's helpers, as in
-            `tx.inner_params(lambda p: optax.contrib.schedule_free_eval_params(state.inner, p), params)`.
-    """
+    """What `optimizer` returns. Its docstring describes the two further functions."""
 
     adapt: Callable[[OptimizerState, optax.Params], OptimizerState]
 
@@ -41,12 +33,39 @@ def optimizer(
 ) -> Optimizer:
     """Wrap an optax transformation so that held entries never move and have no influence on it.
 
-    `tx` sees plain arrays in your own structure, nothing of frozen leaves, and zeros at held entries, and it keeps no
-    state for frozen leaves. `update` needs the params, and follows changes of their flags and masks. Put everything,
-    clipping included, inside `tx`. Its own state is `state.inner`. Each step is projected into the params' bounds.
+    `tx` sees plain arrays in your own structure, nothing of frozen leaves, and zeros at held entries. It keeps no state
+    for frozen leaves. Put the whole chain inside `tx`, clipping included. `update` needs the params, and follows
+    changes of their flags and masks. Write its extra arguments, such as `value_fn` and `grad`, for the whole params.
 
-    A parameter that is released late starts at step 0 in optax's Adam family. For the same in a transformation of
-    your own, name the counts in its state: `step_counts={MyState: "count"}`.
+    A parameter that is released late trains as under a new optimizer, in all of optax and `optax.contrib` but these:
+
+    - MADGRAD and MoMo-Adam start its schedule again too, because one count serves for both.
+    - Prodigy, D-Adaptation, DoG, DoWG, MoMo and Mechanic estimate one rate for all parameters, and treat it as one that
+      has had no gradient. In the first two, its first steps are large.
+    - L-BFGS forgets its curvature.
+
+    Once parameters differ in their step counts, `tx` is traced outside `jit` too, so it cannot branch in Python on an
+    array. If its own `scan` or `while_loop` has both a count and a sum over leaves, that sum sees all at one count.
+
+    Each step is projected into the params' bounds, and a line search tries only points inside them. Under a line search
+    and under L-BFGS, an entry on a bound that is pushed outwards is held for that step. Other transformations see its
+    gradient, so momentum against a bound must decay before the entry leaves it. The second copy of the params that
+    `optax.lookahead` or a schedule-free optimizer keeps stays inside too.
+
+    Args:
+        tx: any optax transformation.
+        step_counts: the fields of a state that count a parameter's own steps, by the state's class. Pass
+            `{MyState: "count"}` for a transformation of your own, `{optax.ScaleByScheduleState: "count"}` to give each
+            released parameter its own warm-up, or `{optax.contrib.MadgradState: ()}` to keep one count for all.
+
+    Returns:
+        An optax transformation, whose `state.inner` is the state of `tx`. It has two more functions.
+
+        `adapt(state, params)` fits the state to changed rules now, as the next `update` would. Freezing changes the
+        structure of the state, so call it before a `lax.scan` that carries one.
+
+        `inner_params(f, params)` applies `f` to the plain arrays that `tx` sees, and returns `params` with the result
+        in its trainable entries. It serves optax's helpers, such as `schedule_free_eval_params`.
 
     >>> params = {"w": hp.Param(jnp.ones(2), mask=[False, True])}
     >>> tx = hp.optimizer(optax.adamw(0.1, weight_decay=0.1))
@@ -68,7 +87,7 @@ def optimizer(
         return new
 
     def adapt(old: OptimizerState, params: optax.Params) -> OptimizerState:
-        view = state.view_for(_checked(old), params)
+        old, view = migrations.upgraded(_checked(old), params, clocks)
         with selecting_in(view.sites):
             return state.adapted(inner, clocks, old, view)
 
@@ -80,13 +99,13 @@ def optimizer(
                 "hp.optimizer reads the flags and masks from the params, but update got none. "
                 "Call tx.update(grads, state, params)."
             )
-        view = state.view_for(_checked(old), params)
+        old, view = migrations.upgraded(_checked(old), params, clocks)
         if introspection.searches_a_line(old.inner):
             view.hold_blocked(grads)
         with selecting_in(view.sites):
             current = state.with_dynamic_masks(inner, state.adapted(inner, clocks, old, view), view)
             updates, new = _step(inner, clocks, view, view.grads(grads), current, _viewed(extra, view))
-        return view.updates(updates, grads), new
+        return view.updates(updates, grads), state.within_bounds(new, view)
 
     result = Optimizer(init, update)
     result.adapt = adapt

@@ -39,8 +39,17 @@ def custom_gradient(
 ) -> Callable[..., Any]:
     """`hp.custom_gradient` for an `fn` or a method that calls or creates modules. Its state and keys advance once.
 
-    The rule and `backward` may call or create modules and draw keys too. `apply.paths` are those of Haiku. The
-    rule's `params` have the value of a Derived, or its parts once `train` has updated them, and the target of a tie.
+    If `fn` sets state, JAX must be able to differentiate it. The rule's `params` have the value of a Derived, or its
+    parts once `train` has updated them, and the target of a tie.
+
+    Args:
+        fn: a function or a method.
+        rule: as in `hp.custom_gradient`, with Haiku's paths in `apply.paths`. It and its `backward` may call or create
+            modules and draw keys, but cannot set state.
+        static_argnums: as in `hp.custom_gradient`.
+
+    Returns:
+        A function with the arguments of `fn`. Without `fn`, a decorator that makes one.
 
     >>> import haiku as hk
     >>> def reversed_gradient(apply, params, x):
@@ -55,6 +64,8 @@ def custom_gradient(
 
 
 class _HaikuCall:
+    """One call. Its *stages* are the rule and the rule's backward function."""
+
     def __init__(self, fn: Callable[..., object], arguments: Arguments) -> None:
         self._fn, self._for_real = fn, functools.partial(arguments.call, fn, *arguments.args)
         self._fn_effects: list[Effects] = []  # of each trace of `fn`. The first is that of the call
@@ -104,6 +115,7 @@ class _HaikuCall:
         return next_getter(hold(value, NOTHING) if isinstance(param, Derived) and is_frozen_layer(param, ()) else value)
 
     def _skip_fn(self) -> None:
+        """Advance the module names and the keys as a real call of `fn` would."""
         self._fn_effects[0].take_names()
         if self._keys_afterwards is not None:
             hk.replace_rng_sequence_state(self._keys_afterwards)
@@ -138,11 +150,13 @@ class _HaikuCall:
         return result
 
     def _named(self) -> Iterator[tuple[Name, object]]:
-        """`hk.get_params` and `hk.get_current_state` know all the paths, but lag behind inside Haiku's transforms."""
+        """Inside Haiku's transforms `hk.get_params` has outdated arrays, so those that `fn` has read come first."""
         yield from named_in({path: x for path, x in self._read.items() if is_live(x)}, "param")
         yield from named_in(hk.get_params(), "param")
         state, run = discarding(_current_state), Run.current()
-        if run is not None and run.training is not None:  # what has a slot is read anew, from that and its other parts
+        if (
+            run is not None and run.training is not None
+        ):  # a written parameter is read from its slot and its other parts
             yield from named_in(state.pop(SLOTS, {}), "param")
             yield from named_in(run.training.flat.nodes, "param")
         yield from named_in(state, "state")

@@ -22,6 +22,14 @@ def fixed_point(fn: Callable[[T], object], z0: T, **options: Any) -> Any:
     Each step sees the same keys and the old state, which advances once, at the solution. During `init` a solve that
     does not converge is no error.
 
+    Args:
+        fn: from a pytree like `z0` to another. It needs no `hk.lift`.
+        z0: the first guess.
+        **options: those of `hp.fixed_point`.
+
+    Returns:
+        What `hp.fixed_point` returns.
+
     >>> import haiku as hk
     >>> def solution():
     ...     return fixed_point(lambda z: hk.get_parameter("a", [], init=jnp.zeros) * z + 1, 0.0)
@@ -29,11 +37,10 @@ def fixed_point(fn: Callable[[T], object], z0: T, **options: Any) -> Any:
     >>> print(f"{z:.3f} {slope['~']['a']:.3f}")
     2.000 4.000
     """
-    return_info = options.pop("return_info", False)
     z0 = jax.tree.map(jnp.asarray, unwrap(z0))
     prepare(fn, z0)
-    lenient = return_info or hk.running_init()
-    found = _implicit.fixed_point(functools.partial(dry_run, fn), z0, return_info=lenient, **options)
-    result = found[0] if lenient else found
-    fn(result[0] if options.get("has_aux") else result)
-    return found if return_info else result
+    if hk.running_init():
+        options["truncate"] = True
+    result = _implicit.fixed_point(functools.partial(dry_run, fn), z0, **options)
+    fn(_implicit.solution_in(result, options))
+    return result

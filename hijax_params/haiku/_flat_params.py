@@ -35,6 +35,10 @@ def nested(nodes: Mapping[str, T]) -> dict[str, dict[str, T]]:
     return result
 
 
+def as_param(leaf: Leaf) -> Param:
+    return leaf if isinstance(leaf, Param) else Param(leaf)
+
+
 def with_raw(leaf: Leaf, raw: jax.Array) -> Leaf:
     return leaf.replace(raw=raw) if isinstance(leaf, Param) else raw
 
@@ -69,7 +73,7 @@ class FlatParams:
         return path
 
     def _sites(self, path: str) -> list[Site]:
-        """Those at or below `path` in one parameter: of its leaves, and of its Derived."""
+        """The sites of the leaves and of the Derived at or below `path`, in one parameter."""
         parameter = self.parameter_of(path)
         if parameter not in self._walked:
             sites = Sites({parameter: self.nodes.get(parameter)})

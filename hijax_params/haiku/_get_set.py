@@ -7,13 +7,12 @@ from collections.abc import Mapping
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._jax.arraylike import read
 from .._param import Param, checked, in_dtype, pattern_of, raw_for, rules_of
 from .._trees import paths as _paths
 from .._trees.sites import Sites
-from ._flat_params import FlatParams, Leaf, by_path, with_raw
+from ._flat_params import FlatParams, Leaf, as_param, by_path, with_raw
 from ._init_record import InitRecord
 from ._run import Run, writer
 from ._slots import Slots
@@ -44,7 +43,7 @@ def get_params(module: hk.Module | str, *, parts: bool = False) -> dict[str, jax
         leaves = {part: leaf for path in paths for part, leaf in flat.parts(path).items()}
         values = {path: read(leaf) for path, leaf in _present(leaves, slots).items()}
     else:
-        given = by_path(hk.get_params()) if is_ours else flat.values(paths, {})  # ours are read already
+        given = by_path(hk.get_params()) if is_ours else flat.values(paths, {})  # our apply has read them
         values = {path: slots.value(path) if slots and slots.serves(path) else given[path] for path in paths}
     return {path.removeprefix(prefix): value for path, value in values.items()}
 
@@ -97,7 +96,7 @@ def set_params(
     raws = {}
     for path, leaf in _present({path: leaves[path] for path in given}, training).items():
         with _paths.at(path):
-            raws[path] = _new_raw(leaf if isinstance(leaf, Param) else Param(leaf), given[path], held)
+            raws[path] = _new_raw(as_param(leaf), given[path], held)
     if isinstance(training, InitRecord):
         training.note_writes([path for path in paths if not given.keys().isdisjoint(flat.parts(path))])
         training.start_at(raws if during_init else {})
@@ -121,6 +120,7 @@ def _paths_in(module: hk.Module | str, flat: FlatParams) -> tuple[str, list[str]
 
 
 def _present(leaves: Mapping[str, Leaf], training: InitRecord | Slots | None) -> dict[str, Leaf]:
+    """`leaves`, with the numbers that have been written to them so far."""
     raws = training.raws(leaves) if isinstance(training, Slots) else {}
     return {path: with_raw(leaf, raws[path]) if path in raws else leaf for path, leaf in leaves.items()}
 
@@ -131,8 +131,8 @@ def _new_raw(param: Param, value: jax.Array, held: bool) -> jax.Array:
     value, rules = in_dtype(read(value), param.dtype), rules_of(param)
     if rules.bounds is None:
         raw = raw_for(value, rules, is_saved=True)
-    else:  # an average of two numbers inside them can be outside by rounding
-        raw = jnp.clip(value, *(np.broadcast_to(end, param.shape) for end in rules.bounds.ends(value)))
-    if held or pattern_of(param) is None:
+    else:  # an average of two numbers inside the bounds can be outside them by rounding
+        raw = jnp.clip(value, *(jax.lax.broadcast_to_rank(end, value.ndim) for end in rules.bounds.ends(value)))
+    if held or (trainable := pattern_of(checked(param))) is None:
         return raw
-    return checked(param.replace(raw=jnp.where(param.trainable, raw, param.raw))).raw
+    return checked(param.replace(raw=jnp.where(trainable, raw, param.raw))).raw

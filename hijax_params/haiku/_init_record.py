@@ -15,7 +15,7 @@ from .._jax.tracing import is_live
 from .._jax.types import T
 from . import _dry_run
 from ._flat_params import Bundles, FlatParams, NextGetter, by_path, nested, with_raws
-from ._ownership import Claim, assign_owners
+from ._ownership import Claim, assign_owners, merged
 
 SETTABLE = "hijax_params_settable"  # the module in Haiku's state whose names are the paths that `set_params` writes
 
@@ -27,14 +27,15 @@ class InitRecord:
     """The reads and writes of parameters in one `init`."""
 
     def __init__(self) -> None:
-        self._claims: dict[tuple[str, str], Claim] = {}
+        self._calls: dict[tuple[str, str], list[Claim]] = {}  # of `train`, by module and name
         self._watching: list[Claim] = []  # those whose loss is running
+        # The copies that reads have returned, and the last value that each read was given.
         self._served: weakref.WeakValueDictionary[tuple[str, int], jax.Array] = weakref.WeakValueDictionary()
-        self._count = itertools.count()
         self._seen: weakref.WeakValueDictionary[str, jax.Array] = weakref.WeakValueDictionary()
+        self._count = itertools.count()
         self._lifted: set[str] = set()
         self._settable: set[str] = set()
-        self._starts: dict[str, jax.Array] = {}  # the raws that `set_params` has written for good
+        self._starts: dict[str, jax.Array] = {}  # the raws that `set_params(during_init=True)` has written
 
     @property
     def flat(self) -> FlatParams:
@@ -73,7 +74,7 @@ class InitRecord:
 
     def watch(self, claim: Claim, loss: Callable[[], T]) -> T:
         """Call `loss`, and note which parameters it reads."""
-        claim = self._claims.setdefault((claim.module, claim.name), claim)
+        self._calls.setdefault((claim.module, claim.name), []).append(claim)
         self._watching.append(claim)
         try:
             result = loss()
@@ -89,13 +90,14 @@ class InitRecord:
         return result
 
     def finish(self, params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
-        """What `init` returns: `params` with their starts, and `state` with what each call needs."""
+        """What `init` returns: `params` with what was written to them, and `state` with what `apply` needs."""
         for path in (path for path, raw in self._starts.items() if not is_live(raw)):
             raise ValueError(f"set_params(during_init=True) wrote {path!r} in a loop or a branch. Call it outside.")
-        params, claims = with_raws(params, self._starts), list(self._claims.values())
+        params = with_raws(params, self._starts)
         flat = FlatParams(params)
         for path in sorted(path for path in self._settable if path in self._lifted or path not in flat.nodes):
             raise ValueError(f"set_params cannot write {path!r}: {_LIFTED}.")
+        claims = [merged(calls, flat) for calls in self._calls.values()]
         for claim in claims:
             claim.unreachable |= dict.fromkeys(self._lifted, _LIFTED)
         added: dict[str, dict[str, Any]] = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, cast
 
 import haiku as hk
@@ -11,10 +12,11 @@ import jax
 
 from .._optimizer import OptimizerState
 from .._optimizer.fixed_layout import FixedLayout, snapshot
+from .._optimizer.param_labels import selecting_in
 from .._param import Param
 from .._trees import paths as _paths
 from .._trees.sites import Sites, Where
-from ._flat_params import FlatParams, Leaf, nested
+from ._flat_params import FlatParams, Leaf, as_param, nested
 
 Selection = Where | hk.Module | Sequence[hk.Module]
 
@@ -27,9 +29,13 @@ class TrainingState(NamedTuple):
 
 
 def for_optimizer(leaves: Mapping[str, Leaf], raws: Mapping[str, jax.Array]) -> dict[str, dict[str, Param]]:
-    """With the flag and the mask as data, freezing leaves the structure of the state alone, as `hk.scan` needs."""
-    params = {path: leaf if isinstance(leaf, Param) else Param(leaf) for path, leaf in leaves.items()}
-    return nested({path: snapshot(param, raws.get(path)) for path, param in params.items()})
+    """Snapshots of `leaves` with `raws` in them. Freezing then keeps the structure of the state, as `hk.scan` needs."""
+    return nested({path: snapshot(as_param(leaf), raws.get(path)) for path, leaf in leaves.items()})
+
+
+def labelling(leaves: Mapping[str, Leaf]) -> AbstractContextManager[None]:
+    """A context in which `hp.labels` selects among the real Params, and not among their snapshots."""
+    return selecting_in(Sites(nested({path: as_param(leaf) for path, leaf in leaves.items()})))
 
 
 @dataclasses.dataclass
@@ -57,7 +63,7 @@ class Claim:
         return f"train at {f'{self.module}/{self.name}'!r}"
 
     def priority(self, path: str) -> tuple[bool, int, bool]:
-        """The highest owns `path`: a selector, then the innermost module that contains it, then a named module."""
+        """The highest claim owns `path`: one with a selector, then the innermost around it, then one with a module."""
         modules = [module for module in self.within or [self.module] if _contains(module, path)]
         depth = max((0 if module == "~" else module.count("/") + 1 for module in modules), default=-1)
         return self.where is not None, depth, bool(self.within)
@@ -66,7 +72,7 @@ class Claim:
         return not self.within or any(_contains(module, path) for module in self.within)
 
     def narrow(self, flat: FlatParams) -> None:
-        """Keep of `read` what `where` selects."""
+        """Reduce `read` to what `where` selects."""
         self.read &= flat.nodes.keys()
         for module in self.within:
             if not any(_contains(module, path) for path in self.read):
@@ -88,16 +94,31 @@ def _contains(module: str, path: str) -> bool:
     return module == "~" or path.startswith(f"{module}/")
 
 
+def merged(calls: Sequence[Claim], flat: FlatParams) -> Claim:
+    """One narrowed claim for the calls that have the same name. They share an optimizer, so they must agree."""
+    first, reads = calls[0], [call.read for call in calls if call.read]
+    for call in calls:
+        call.read = set().union(*reads)
+        call.narrow(flat)
+        first.unreachable |= call.unreachable
+    is_same = all((call.read, call.only) == (first.read, first.only) for call in calls)
+    if not is_same or any(read.isdisjoint(reads[0]) for read in reads):
+        raise ValueError(
+            f"several calls of {first} would share one optimizer, but they train different parameters. "
+            "Give each its own name=."
+        )
+    return first
+
+
 def assign_owners(claims: Sequence[Claim], flat: FlatParams) -> list[TrainingState]:
     """Give each parameter to the claims that own it, and return the first state of each claim."""
-    for claim in claims:
-        claim.narrow(flat)
     states = []
     for claim in claims:
         owned = [path for path in sorted(claim.read) if _owns(claim, path, claims)]
         _check(claim, owned)
         owned = [part for path in owned for part in claim.only.get(path, [path])]
-        optimizer = claim.tx.init(for_optimizer(flat.changeable(owned), {}))
+        with labelling(leaves := flat.changeable(owned)):
+            optimizer = claim.tx.init(for_optimizer(leaves, {}))
         states.append(TrainingState(optimizer, dict.fromkeys(owned, ())))
     return states
 

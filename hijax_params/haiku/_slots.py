@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import tracing
-from .._param import Param, checked, refs_of
-from ._flat_params import Bundles, FlatParams, Leaf, NextGetter, with_raws
+from .._param import checked, refs_of
+from .._trees.frozen_layers import is_frozen_layer
+from ._flat_params import Bundles, FlatParams, Leaf, NextGetter, as_param, with_raws
 from ._init_record import SETTABLE
 from ._ownership import Claim, TrainingState
 from ._state import exact_state
@@ -26,8 +27,15 @@ SLOTS = "hijax_params_trained"  # the module in Haiku's state that holds the slo
 def take_params(params: Bundles, state: Bundles) -> tuple[Bundles, Bundles]:
     """Move what `train` and `set_params` wrote from the state that `apply` returned into `params`, with its rules kept.
 
-    Returns `(params, state)` for the next `apply`, which refuses a state that still holds parameters. If nothing was
-    written, both come back as they are. `train` has an example.
+    `train` has an example.
+
+    Args:
+        params: those that `apply` was given.
+        state: the one that `apply` returned.
+
+    Returns:
+        `(params, state)` for the next `apply`, which refuses a state that still holds parameters. If nothing was
+        written, both come back as they are.
     """
     written = state.get(SLOTS, {})
     _check_present(written, FlatParams(params).leaves if written else ())
@@ -41,7 +49,7 @@ def _without_slots(state: Bundles) -> Bundles:
 def _check_present(wanted: Iterable[str], paths: Iterable[str]) -> None:
     for path in sorted(set(wanted).difference(paths)):
         raise ValueError(
-            f"set_params writes or train owns {path!r}, which the params have not. "
+            f"set_params writes or train owns {path!r}, which is not in the params. "
             "Pass the params that go with this state."
         )
 
@@ -77,7 +85,7 @@ class Slots:
         self.leaves: dict[str, Leaf] = {}
         self._add(self.flat.changeable(paths))
         # `init` refuses writes to lifted parameters, but cannot know of later ties and slots, so `getter` checks those.
-        # A lifted read has only the end of its path.
+        # It compares the ends of paths, because a read under `hk.lift` lacks the prefix.
         ties = [path for path in self.flat.computed_from(self.leaves) if self.flat.targets(path)] if paths else []
         self._unchecked = {self.flat.parameter_of(each) for tie in ties for each in (tie, *self.flat.targets(tie))}
         self._seen_lifted, self._seen_outside = set[str](), set[str]()
@@ -94,6 +102,22 @@ class Slots:
         taken = flat.changeable(path for call in self.calls.values() for path in call.owns) if tied else {}
         return flat.changeable(owns) | {p: leaf for p, leaf in tied.items() if p not in taken and claim.allows(p)}
 
+    def refusing_unowned(self, claim: Claim) -> contextlib.AbstractContextManager[None]:
+        """A context in which reading a parameter that `claim` should train raises, if `init` gave it to no call."""
+        owned = {self.flat.parameter_of(path) for call in self.calls.values() for path in call.owns}
+        unowned = set(filter(claim.allows, self.flat.nodes.keys() - owned)) if claim.where is None else set()
+
+        def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
+            path = context.full_name
+            if path in unowned and self._is_innermost() and not is_frozen_layer(self.flat.sources(path), ()):
+                raise ValueError(
+                    f"the loss of {claim} reads {path!r}, but did not during init, so it would not train. Read it in "
+                    "init too, or leave it out by freezing it or with where=."
+                )
+            return next_getter(value)
+
+        return hk.custom_getter(getter)
+
     def _add(self, leaves: Mapping[str, Leaf]) -> None:
         for path in (path for path, leaf in leaves.items() if refs_of(leaf)):
             raise TypeError(
@@ -103,10 +127,12 @@ class Slots:
         self.leaves |= leaves
 
     def added_to(self, state: Bundles) -> Bundles:
-        raws = {path: checked(x if isinstance(x, Param) else Param(x)).raw for path, x in self.leaves.items()}
+        """The state that `apply` starts with."""
+        raws = {path: checked(as_param(leaf)).raw for path, leaf in self.leaves.items()}
         return {**state, SLOTS: raws} if raws else state
 
     def kept_if_written(self, state: Bundles) -> Bundles:
+        """The state that `apply` returns."""
         for path in sorted(self._seen_lifted - self._seen_outside) if self._has_written else ():
             raise ValueError(
                 f"{path!r} was written, or is tied to something that was, but an hk.lift or hk.layer_stack reads it "

@@ -16,7 +16,10 @@ from ._run import Run
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:
     """A context in which a frozen `hk.BatchNorm` normalizes with its running averages and leaves them as they are.
 
-    A layer is frozen if all its parameters are, or all its statistics. Enter the context inside the jitted function.
+    A layer is frozen if all its parameters are, or all its statistics.
+
+    Returns:
+        A context manager. Enter it inside the jitted function.
 
     >>> import haiku as hk
     >>> from hijax_params.haiku import transform_with_state

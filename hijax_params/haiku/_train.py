@@ -11,11 +11,12 @@ import optax
 
 from .._jax.closure import abandon_traces, split_aux
 from .._jax.types import T
+from .._optimizer import OptimizerState
 from .._optimizer.fixed_layout import FixedLayout, StepCounts
 from ._dry_run import dry_run, prepare
 from ._flat_params import Bundles, Leaf, by_path, nested
 from ._init_record import InitRecord
-from ._ownership import Claim, Selection, TrainingState, for_optimizer
+from ._ownership import Claim, Selection, TrainingState, for_optimizer, labelling
 from ._run import writer
 from ._slots import Slots
 from ._state import exact_state
@@ -40,15 +41,22 @@ def train(
     Of a derived parameter the parts train, and those that are new since `init` start with fresh optimizer state. A tie
     trains its target with the gradient of both, unless another call owns the target or `where` leaves it out.
 
+    There is dense optimizer state for each Param that the call owns, frozen and compact ones too, except for the frozen
+    parts of a derived parameter. When a call in a loop or a branch first meets weights that were adapted after `init`,
+    `apply` starts again. Earlier side effects then repeat, assignments to a Ref included.
+
     Args:
         tx: an optax transformation. Held entries never move, no step crosses a bound, and line searches get their
             extra arguments.
         loss: reads its parameters itself, by calling modules or `hk.get_parameter`. It is traced.
+        *args: passed to `loss`.
         where: which of the parameters that `loss` reads to train. `where=self`, or other modules, keeps to those
             that lie in them by name. The default is all. In both cases, one that several calls of `train` read
-            belongs to the innermost module that contains it. What a glob selects is always trained.
+            belongs to the innermost module that contains it, and `init` raises if that leaves a tie. What a glob
+            selects is always trained.
         has_aux: `loss` returns `(loss, aux)` and so does this.
-        name: of the optimizer's entry in the module's state. Give each optimizer of one module its own.
+        name: of the optimizer's entry in the module's state. Calls with one name share one optimizer, so give each
+            optimizer of a module its own.
         step_counts: as in `hp.optimizer`.
 
     Returns:
@@ -88,8 +96,13 @@ class StaleOptimizerState(BaseException):
         """The state to start `apply` again with."""
         module, name = self._claim.module, self._claim.name
         old = state[module][name]
-        new = old._replace(optimizer=self._claim.tx.adapt(old.optimizer, for_optimizer(self._leaves, {})))
+        new = old._replace(optimizer=_adapted(self._claim, old.optimizer, self._leaves))
         return {**state, module: {**state[module], name: new}}
+
+
+def _adapted(claim: Claim, state: OptimizerState, leaves: Mapping[str, Leaf]) -> OptimizerState:
+    with labelling(leaves):
+        return claim.tx.adapt(state, for_optimizer(leaves, {}))
 
 
 def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -> tuple[jax.Array, T]:
@@ -108,7 +121,7 @@ def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -
         if slots.is_nested:
             abandon_traces(slots.trace)
             raise StaleOptimizerState(slots, claim, leaves)
-        state = tx.adapt(state, for_optimizer(leaves, {}))
+        state = _adapted(claim, state, leaves)
 
     def with_raws(raws: Mapping[str, jax.Array]) -> tuple[jax.Array, T]:
         with slots.replaced(raws):
@@ -120,10 +133,12 @@ def _step(slots: Slots, claim: Claim, loss: Callable[[], tuple[jax.Array, T]]) -
     prepare(loss)
     differentiated = jax.value_and_grad(lambda raws: dry_run(with_raws, raws), has_aux=True)
     (value, aux), grads = differentiated(slots.raws(leaves))
-    updates, state = tx.update(nested(grads), state, for_optimizer(leaves, slots.raws(leaves)), value, value_fn)
+    with labelling(leaves):
+        updates, state = tx.update(nested(grads), state, for_optimizer(leaves, slots.raws(leaves)), value, value_fn)
 
     # The real call comes last, so that a line search meets the state and the keys that the gradient met.
-    loss()
+    with slots.refusing_unowned(claim):
+        loss()
     params = optax.apply_updates(for_optimizer(leaves, slots.raws(leaves)), updates)
     slots.write({path: param.raw for path, param in by_path(cast(Bundles, params)).items()})
     with exact_state(claim.module):

@@ -25,6 +25,14 @@ from ._train import StaleOptimizerState
 def getter(next_getter: NextGetter, value: jax.Array, context: hk.GetterContext) -> jax.Array:
     """For `hk.custom_getter` under Haiku's own transforms: each `hk.get_parameter` then reads its Param.
 
+    Args:
+        next_getter: passed by Haiku.
+        value: the Param, Derived or array in the params.
+        context: passed by Haiku.
+
+    Returns:
+        A plain array.
+
     >>> import haiku as hk
     >>> def forward(x):
     ...     with hk.custom_getter(getter):
@@ -44,6 +52,12 @@ def transform(f: Callable[..., Any]) -> hk.Transformed:
 
     Each Param is read once in a call of `apply`, so a hook sees the sum over all its uses.
 
+    Args:
+        f: a function that uses Haiku's modules.
+
+    Returns:
+        `init` and `apply`, with Haiku's signatures.
+
     >>> import haiku as hk
     >>> model, x = transform(lambda x: hk.Linear(1)(x).sum()), jnp.array([3.0])
     >>> grads = jax.grad(model.apply)(hp.freeze(model.init(0, x), "*/w"), None, x)["linear"]
@@ -57,6 +71,12 @@ def transform(f: Callable[..., Any]) -> hk.Transformed:
 def transform_with_state(f: Callable[..., Any]) -> hk.TransformedWithState:
     """`hk.transform_with_state`, as `transform`. Params in the state keep their rules, and `train` works.
 
+    Args:
+        f: a function that uses Haiku's modules and state.
+
+    Returns:
+        `init` and `apply`, with Haiku's signatures.
+
     >>> import haiku as hk
     >>> model = transform_with_state(lambda: hk.set_state("n", hk.get_state("n", [], init=jnp.zeros) + 1))
     >>> params, state = model.init(None)
@@ -69,6 +89,12 @@ def transform_with_state(f: Callable[..., Any]) -> hk.TransformedWithState:
 
 def multi_transform(f: Callable[[], tuple[Callable[..., Any], object]]) -> hk.MultiTransformed:
     """`hk.multi_transform`, as `transform`.
+
+    Args:
+        f: returns the function that `init` runs, and a tree of functions to apply.
+
+    Returns:
+        `init`, and a tree with an `apply` for each of those functions.
 
     >>> import haiku as hk
     >>> def parts():
@@ -84,6 +110,12 @@ def multi_transform(f: Callable[[], tuple[Callable[..., Any], object]]) -> hk.Mu
 
 def multi_transform_with_state(f: Callable[[], tuple[Callable[..., Any], object]]) -> hk.MultiTransformedWithState:
     """`hk.multi_transform_with_state`, as `transform_with_state`.
+
+    Args:
+        f: returns the function that `init` runs, and a tree of functions to apply.
+
+    Returns:
+        `init`, and a tree with an `apply` for each of those functions.
 
     >>> import haiku as hk
     >>> def parts():
@@ -182,7 +214,7 @@ def _with_rules_of(old: Bundles, values: Bundles, new: Bundles) -> Bundles:
 
     def ruled(site: Site) -> Param:
         param = params[site.path]
-        if site.leaf is read[site.path]:  # a way through the constraint and back would round it at each call
+        if site.leaf is read[site.path]:  # inverting the constraint would round it at each call
             return param.copy()
         return param.replace(raw=raw_for(as_array(site.leaf), rules_of(param), is_saved=True))
 

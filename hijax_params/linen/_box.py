@@ -44,7 +44,7 @@ def _ends_by_entry(rules: Rules) -> tuple[np.ndarray, ...]:
 
 
 def _add_axis(param: Param, index: int, params: object) -> Param:
-    """Static masks and bounds get here only with a Param that was created in each layer, so they are one layer's."""
+    """A Param has a static mask or bounds here only if each layer has just created it, so they fit one layer."""
     rules = rules_of(param)
     options: Options = {}
     if rules.mask is not None:
@@ -99,7 +99,16 @@ def _table_cell(dumper: yaml.SafeDumper, param: Param) -> yaml.Node:
 def with_rules(init: Callable[..., Any], **options: Unpack[Options]) -> Callable[..., Any]:
     """Return an initializer that makes a Param with these options, to declare its rules where it is created.
 
-    It goes inside or around `nn.with_partitioning`. Under `nn.scan` or `nn.vmap`, a mask or a bound is one layer's.
+    A mask or a bound must fit the shape that the initializer is asked for. Under `nn.scan` or `nn.vmap` that is one
+    layer's, and in `nn.DenseGeneral` and attention it is the kernel flattened to a matrix. An initializer of your own
+    may also return an `hp.Derived`, except in those two layers.
+
+    Args:
+        init: an initializer. `nn.with_partitioning` may go inside or around this function.
+        **options: those of `hp.Param`, except `storage`.
+
+    Returns:
+        An initializer with the arguments of `init`.
 
     >>> import flax.linen as nn
     >>> layer = nn.Dense(2, bias_init=with_rules(nn.initializers.ones, frozen=True))

@@ -37,8 +37,14 @@ def custom_gradient(
 ) -> Callable[..., Any]:
     """`hp.custom_gradient` for `fn(module, *args)`, which may create parameters, draw keys and update variables.
 
-    The result is called as `fn` is, so it can be a method. `rule(apply, params, *args)` gets no module. Its
-    `apply.paths` are those in the model's collections, and all but "params" are state.
+    Args:
+        fn: a method, or a function whose first argument is a bound module.
+        rule: `rule(apply, params, *args)` as in `hp.custom_gradient`, with no module. Its `apply.paths` are those in
+            the model's collections, and all collections but "params" are state.
+        static_argnums: as in `hp.custom_gradient`. The module is argument 0.
+
+    Returns:
+        A function with the arguments of `fn`. Without `fn`, a decorator that makes one.
 
     >>> import flax.linen as nn
     >>> def reversed_gradient(apply, params, x):
@@ -76,6 +82,15 @@ def fixed_point(fn: Callable[[Any, T], object], module: nn.Module, z0: T, **opti
     Each step sees the same keys and the old variables, which are updated once, at the solution. During `init` a
     solve that does not converge is no error.
 
+    Args:
+        fn: from the module and a pytree like `z0` to another such pytree.
+        module: a bound module, such as `self` or a layer made in it.
+        z0: the first guess.
+        **options: those of `hp.fixed_point`.
+
+    Returns:
+        What `hp.fixed_point` returns.
+
     >>> import flax.linen as nn
     >>> class Model(nn.Module):
     ...     @nn.compact
@@ -85,7 +100,7 @@ def fixed_point(fn: Callable[[Any, T], object], module: nn.Module, z0: T, **opti
     >>> print(Model().init_with_output(jax.random.key(0), jnp.ones(1))[0].round(3))
     [2.]
     """
-    has_aux, return_info = options.pop("has_aux", False), options.pop("return_info", False)
+    has_aux, return_info = options.pop("has_aux", False), options.get("return_info")
 
     def solve(pure: Pure, _: Named, z0: T) -> tuple[object, Groups]:
         def step(z: T) -> tuple[T, object]:
@@ -93,9 +108,10 @@ def fixed_point(fn: Callable[[Any, T], object], module: nn.Module, z0: T, **opti
             z, aux = split_aux(result, has_aux, "z")
             return z, (aux, variables)
 
-        lenient = return_info or module.is_initializing()
-        found = _implicit.fixed_point(step, z0, has_aux=True, return_info=lenient, **options)
-        (z, (aux, variables)), info = found if lenient else (found, None)
+        if module.is_initializing():
+            options["truncate"] = True
+        found = _implicit.fixed_point(step, z0, has_aux=True, **options)
+        (z, (aux, variables)), info = found if return_info else (found, None)
         result = (z, aux) if has_aux else z
         return (result, info) if return_info else result, variables
 

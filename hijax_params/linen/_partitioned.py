@@ -17,7 +17,7 @@ from ._box import Sliceable
 
 
 def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
-    """linen tells only the outermost box about an axis. A Param inside `nn.Partitioned` must hear of it too."""
+    """linen tells only the outermost box about an axis. This passes the call on to a Param inside it."""
 
     @functools.wraps(method)
     def passing_on(self: meta.Partitioned, index: int, params: object) -> meta.Partitioned:

@@ -15,7 +15,10 @@ from .._trees.frozen_layers import is_frozen_layer
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:
     """A context in which a frozen `nn.BatchNorm` normalizes with its running averages and leaves them as they are.
 
-    A layer is frozen if all its parameters are, or all its statistics. Enter the context inside the jitted function.
+    A layer is frozen if all its parameters are, or all its statistics.
+
+    Returns:
+        A context manager. Enter it inside the jitted function.
 
     >>> import flax.linen as nn
     >>> layer, x = nn.BatchNorm(use_running_average=False), jnp.array([[1.0], [3.0]])

@@ -41,12 +41,12 @@ _CUT_OFF = (
 
 
 def writable(param: T) -> T:
-    """One to assign to. Variables may share a core Param, so none is changed, unless it lives in a Ref."""
+    """A copy to assign to, because variables may share a core Param. One in a Ref is assigned in place."""
     return param if refs_of(param) else copy.copy(param)
 
 
 def own(param: Inner) -> Inner:
-    """One for another variable. A Derived is copied: its parts can be changed, and its ties may know old targets."""
+    """`param` for another variable. A Derived is copied, as its parts are mutable and its ties may have old targets."""
     return copy.copy(param) if isinstance(param, Derived) else param
 
 
@@ -145,8 +145,11 @@ def with_rules_added(param: Inner, other: Inner) -> Inner:
         return other
     added = given({name: getattr(other, name) for name in OPTIONS})
     if "constraint" in added:
-        return param.replace(raw=other.raw, **added)
-    return param.replace(value=other.raw, **added) if added else with_value(param, other.raw)
+        new = param.replace(raw=other.raw, **added)
+    else:
+        new = param.replace(value=other.raw, **added) if added else _with_numbers(param, other.raw)
+    subclass = rules_of(other).subclass
+    return from_raw(new.raw, {name: getattr(new, name) for name in OPTIONS}, subclass) if subclass else new
 
 
 def _are_alike(old: object, new: Derived) -> TypeGuard[Derived]:

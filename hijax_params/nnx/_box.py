@@ -80,7 +80,7 @@ class _VariableBox(BoxHandler):
         return node.copy()
 
     def view(self, node: nnx.Variable) -> object:
-        # A copy made in a trace would end with it, and take the new statistics and keys along.
+        # A copy that is made in a trace ends with it, and the new statistics and keys would be lost.
         return node.copy() if nnx.tracers.current_jax_trace() == _NO_TRACE else node
 
     def is_param(self, node: object) -> bool:

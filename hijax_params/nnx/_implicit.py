@@ -54,9 +54,18 @@ def _copy(node: object) -> object:
 
 
 def fixed_point(fn: Callable[[M, T], object], module: M, z0: T, **options: Any) -> Any:
-    """As `hp.fixed_point`, for a `fn(module, z)` that may change the state of `module`, or of a tuple of modules.
+    """As `hp.fixed_point`, for a `fn(module, z)` that may change the state of `module`.
 
     All iterations see the same random keys and statistics. The state advances once, by a call at the solution.
+
+    Args:
+        fn: from the module and a pytree like `z0` to another such pytree.
+        module: a module, or a tuple of them.
+        z0: the first guess.
+        **options: those of `hp.fixed_point`.
+
+    Returns:
+        What `hp.fixed_point` returns.
 
     >>> from flax import nnx
     >>> import hijax_params.nnx as hpx
@@ -66,11 +75,9 @@ def fixed_point(fn: Callable[[M, T], object], module: M, z0: T, **options: Any) 
     True 1
     """
     body = _OnScratch(fn, module)
-    z = result = _implicit.fixed_point(body, z0, **options)
-    for name in ("return_info", "has_aux"):
-        z = z[0] if options.get(name) else z
+    result = _implicit.fixed_point(body, z0, **options)
     if body.changes_state:
-        fn(module, z)
+        fn(module, _implicit.solution_in(result, options))
     return result
 
 
@@ -82,9 +89,16 @@ def custom_gradient(
 ) -> Callable[..., Any]:
     """As `hp.custom_gradient`, for a method or a `fn(module, *args)` that may change the state of `module`.
 
-    The rule is `rule(apply, params, *args)`, without the module. `apply.paths` are those within the module, where all
-    variables but parameters are state. Each call of `apply` sees the same random keys and statistics. The state
-    advances once, by one more call of `fn`.
+    Each call of `apply` sees the same random keys and statistics. The state advances once, by one more call of `fn`.
+
+    Args:
+        fn: a method, or a function whose first argument is a module.
+        rule: `rule(apply, params, *args)` as in `hp.custom_gradient`, with no module. Its `apply.paths` are those
+            within the module, where all variables but parameters are state.
+        static_argnums: as in `hp.custom_gradient`. The module is argument 0.
+
+    Returns:
+        A function with the arguments of `fn`. Without `fn`, a decorator that makes one.
 
     >>> from flax import nnx
     >>> import hijax_params.nnx as hpx
@@ -105,7 +119,7 @@ def _call_with_rule(fn: Callable[..., object], rule: Rule[T], arguments: Argumen
         return body(*args, **keywords), None
 
     call = Call(traced, arguments, functools.partial(_named, module))
-    changes_state = body.changes_state  # the rule's own traces, with other keywords, have no say
+    changes_state = body.changes_state  # read now, since the rule may trace `fn` again with other keywords
     output = call.output(rule)
     if changes_state:
         arguments.call(fn, *arguments.args)

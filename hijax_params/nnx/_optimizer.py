@@ -57,11 +57,11 @@ class _Weight:
 
     def param(self) -> Inner | jax.Array:
         first, *copies = map(contents, self.variables)
-        # Flax answers `stock_param.frozen = True` with the advice to call `set_metadata`.
-        if not isinstance(first, Inner) and self.variables[0].get_metadata("frozen", False) is True:
+        if not isinstance(first, Inner) and self.variables[0].get_metadata("frozen", False):
             raise TypeError(
-                f"the stock variable at {self.paths[0]!r} has frozen=True in its metadata, where it has no effect. "
-                f"Use model = hp.freeze(model, {self.paths[0]!r}), or leave it out with wrt=."
+                f"the stock variable at {self.paths[0]!r} has frozen=True in its metadata, which nnx.grad ignores. "
+                f"Make that its rule, with model = hp.wrap(model, {type(self.variables[0]).__name__}), or leave it out "
+                "with wrt=."
             )
         if any(jax.tree.structure(copy) != jax.tree.structure(first) for copy in copies):
             raise ValueError(
@@ -163,8 +163,16 @@ class Optimizer(nnx.Optimizer):
     """As `nnx.Optimizer`, but held entries never move and have no influence on `tx`.
 
     It follows changes of `frozen` and of masks between steps, and keeps no state for frozen parameters. A shared
-    variable trains as one. `tx` sees `nnx.state(model, wrt)` with plain arrays in it. `step_counts` is as for
-    `hp.optimizer`. Make masks and labels for `tx` with `hp.labels`, which takes NNX filters.
+    variable trains as one. Which variables are shared is recorded here, so make a new Optimizer after untying two.
+    The moments are sharded like their parameters, or by `optimizer_sharding`, but `nnx.get_partition_spec` does not
+    describe them.
+
+    Args:
+        model: a module, or any tree of variables.
+        tx: an optax transformation. It sees `nnx.state(model, wrt)` with plain arrays in it. Make its masks and labels
+            with `hp.labels`, which takes NNX filters.
+        wrt: a filter for the variables to train.
+        step_counts: as in `hp.optimizer`.
 
     >>> from flax import nnx
     >>> import hijax_params.nnx as hpx
@@ -196,9 +204,15 @@ class Optimizer(nnx.Optimizer):
         self.opt_state = nnx.OptState(weights.sharded(state), hijax=False)
 
     def update(self, model: object, grads: object, /, **extra: object) -> nnx.State:
-        """Take one step in place, and return the updates. `grads` may come from `nnx.grad` or from `jax.grad`.
+        """Take one step in place.
 
-        `extra` goes to `tx`. A `value_fn` in it gets a State, for `nnx.merge`.
+        Args:
+            model: the model to change.
+            grads: its gradient, from `nnx.grad` or from `jax.grad`.
+            **extra: passed to `tx`. A `value_fn` gets a State, for `nnx.merge`.
+
+        Returns:
+            The updates that were added.
         """
         weights = _Weights(model, self.wrt, self._ties)
         if "grad" in extra:
@@ -206,7 +220,7 @@ class Optimizer(nnx.Optimizer):
         params, gradients = weights.params(), weights.gradients(grads)
         with filtering(weights.state):
             updates, state = optimizer(self.tx).update(gradients, self.opt_state.get_value(), params, **extra)
-        # Nothing may change unless everything can.
+        # Check all variables first, so that a step which fails changes none.
         for variable in (self.opt_state, *(v for weight in weights.by_path.values() for v in weight.variables)):
             variable._check_can_update()
         weights.add(updates)
@@ -215,7 +229,11 @@ class Optimizer(nnx.Optimizer):
         return updates
 
     def adapt(self, model: object) -> None:
-        """Fit the state to changed rules now, as the next `update` would. Call it before a scan that carries it."""
+        """Fit the state to changed rules now, as the next `update` would. Call it before a scan that carries it.
+
+        Args:
+            model: the model, with its new rules.
+        """
         weights = _Weights(model, self.wrt, self._ties)
         with filtering(weights.state):
             self.opt_state.set_value(optimizer(self.tx).adapt(self.opt_state.get_value(), weights.params()))

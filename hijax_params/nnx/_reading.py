@@ -36,7 +36,7 @@ _MEMBERS = {
 
 
 class _Deferred:
-    """JAX asks for this class at each `@`. A variable's own `isinstance` is Python code, and is true of tracers."""
+    """What JAX checks each operand of `@` against. `isinstance` of a variable's class is slow, and true of tracers."""
 
     __slots__ = ()
 
@@ -45,7 +45,7 @@ defer_products_to(_Deferred)
 
 
 class Readable(nnx.Variable[T], _Deferred):
-    """Subclasses give `_core` and `_shown`."""
+    """The reading half of `Ruled`, which implements `_core` and `_shown`."""
 
     __array_priority__ = core.Param.__array_priority__
 
@@ -87,7 +87,7 @@ class Readable(nnx.Variable[T], _Deferred):
         # Flax would hand `.T`, `.sum` and the like to the stored array, past the hook and the constraint.
         if name in object.__getattribute__(self, "_var_metadata"):
             return self._var_metadata[name]
-        if name in _MEMBERS:
+        if name in _MEMBERS or name in getattr(self._core, "__dict__", ()):  # a subclass of hp.Param has attributes
             return getattr(self._core, name)
         if name in METHODS:
             return method(name).__get__(self)

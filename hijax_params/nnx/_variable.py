@@ -97,7 +97,7 @@ class Ruled(Readable[T], metaclass=_NeverOpaque):
     @classmethod
     def from_metadata(cls, value: object, attributes: Mapping[str, Any]) -> Self:
         variable = cls._new(value, dict(attributes))
-        # No rule may have met a plain array on its way into this trace, and a Derived must become our own.
+        # A traced plain array has not been through the rules yet, and a Derived must not be shared with the caller.
         if isinstance(value, Tracer | core.Derived):
             variable._store(copy.copy(variable._core))
         return variable
@@ -175,7 +175,7 @@ class Ruled(Readable[T], metaclass=_NeverOpaque):
         else:
             self._change(lambda param: param.__setitem__(index, value))
 
-    # How Flax moves values and metadata about. None of these may drop a rule.
+    # Flax moves values and metadata through these methods. None of them may drop a rule.
 
     def get_raw_value(self) -> Any:  # type: ignore[misc]
         return self._core if CARRYING.get() else _as_flax_sees(self._core)
@@ -245,8 +245,12 @@ class Ruled(Readable[T], metaclass=_NeverOpaque):
 class Param(Ruled[T], nnx.Param[T]):  # type: ignore[misc]
     """An `nnx.Param` with the options and the members of `hp.Param`. Other keywords are NNX metadata.
 
-    It is generic, and can be subclassed, as `nnx.Param` is and can. `nnx.grad` and `jax.grad` both obey it. A gradient
-    is a Param too. Read it with `.raw`:
+    It is generic and can be subclassed, as `nnx.Param` is and can. `nnx.grad` and `jax.grad` both obey it. A gradient
+    is a Param too, which you read with `.raw`.
+
+    Args:
+        value: an array, an `hp.Param` or an `hp.Derived`.
+        **options_and_metadata: the options of `hp.Param`, and any NNX metadata.
 
     >>> from flax import nnx
     >>> import hijax_params.nnx as hpx
@@ -302,7 +306,7 @@ def around(like: nnx.Variable, leaf: object) -> nnx.Variable:
 
 
 def _successor(kind: type[R], old: Inner, new: Inner, metadata: Metadata) -> R:
-    """A variable around `new`, which knows if that has lost a rule of `old`."""
+    """A variable around `new`. It is marked as released if `new` lacks a rule that `old` has."""
     if _assignment.removes_a_rule(old, new):
         metadata = _Released(metadata)
     metadata.pop(_RULES, None)

@@ -31,13 +31,14 @@ class Layers(nnx.Module):
         return self.head(self.lstm(self.attention(self.encoder(x)), initial_carry=(zeros, zeros)))
 
 
-def without_static_masks(layers):
-    """NNX cannot slice a static mask, so those parameters are read first. All others go into the transform."""
-    return jax.tree.map(
-        lambda p: hp.unwrap(p) if hp.is_param(p) and p.mask is not None and not p.dynamic_mask else p,
-        layers,
-        is_leaf=hp.is_param,
-    )
+def sliceable(layers):
+    """Compact storage cannot be sliced, nor a static mask under a constraint, so those parameters are read first."""
+
+    def read(p):
+        is_whole = hp.is_param(p) and (p.storage == "compact" or (p.constraint and not p.dynamic_mask))
+        return hp.unwrap(p) if is_whole else p
+
+    return jax.tree.map(read, layers, is_leaf=hp.is_param)
 
 
 class Lifted(nnx.Module):
@@ -49,8 +50,8 @@ class Lifted(nnx.Module):
 
     def __call__(self, x):
         scan = nnx.scan(lambda x, layer: jnp.tanh(layer(x)), out_axes=nnx.Carry)
-        x = scan(x, without_static_masks(self.stack))
-        x = nnx.vmap(lambda layer, x: layer(x))(without_static_masks(self.ensemble), x)
+        x = scan(x, sliceable(self.stack))
+        x = nnx.vmap(lambda layer, x: layer(x))(sliceable(self.ensemble), x)
         return nnx.remat(lambda layer, x: layer(jnp.tanh(x)))(self.last, x)
 
 

@@ -122,17 +122,21 @@ def check_gradient(model, rules, turn):
         equal(actual[path][is_held], 0)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("backend", "turn"), cycled(BACKENDS, range(len(RULES))))
-def test_each_rule_holds_in_each_layer(backend, name, turn):
-    check_gradient(model_of(backend, name), RULES, turn)
+# linen and Haiku give a layer plain arrays, while in NNX each layer reads the variable itself.
+@pytest.mark.parametrize(("backend", "turn"), cycled(BACKENDS if IS_LONG else ["nnx"], range(len(RULES))))
+def test_each_rule_holds_in_each_layer(backend, turn):
+    check_gradient(model_of(backend, "layers"), RULES, turn)
 
 
-@each_backend
-def test_other_storages_pass_through_scan_vmap_and_remat(backend):
-    check_gradient(model_of(backend, "lifted"), STORAGES, 0)
+@pytest.mark.parametrize(("backend", "turn"), cycled(BACKENDS, range(len(RULES | STORAGES))))
+def test_each_rule_and_storage_passes_through_scan_vmap_and_remat(backend, turn):
+    check_gradient(model_of(backend, "lifted"), RULES | STORAGES, turn)
 
 
+in_the_long_run = pytest.mark.skipif(not IS_LONG, reason="the files of each backend test this on smaller models")
+
+
+@in_the_long_run
 @each_backend
 def test_the_first_layers_of_a_stack_can_be_frozen(backend):
     model = model_of(backend, "lifted")
@@ -148,7 +152,7 @@ def test_the_first_layers_of_a_stack_can_be_frozen(backend):
     assert not any(actual[path][:2].any() for path in stacked)
 
 
-@each_backend
+@pytest.mark.parametrize("backend", BACKENDS if IS_LONG else ["linen"])
 def test_one_line_freezes_the_stack_for_summary_and_the_optimizer(backend):
     model = model_of(backend, "lifted")
     kernel = max((path for path in model.values if not is_stacked(path)), key=lambda p: model.values[p].size)
@@ -204,13 +208,11 @@ def is_stacked(path):
 
 
 DERIVED = [("layers", "quantized and adapted"), ("lifted", "adapted"), ("lifted", "own")]
-# The files of each backend have more cases, with their stock layers.
-QUICK = [("nnx", *DERIVED[2]), ("haiku", *DERIVED[1]), ("linen", *DERIVED[2])]
 
 
-@pytest.mark.parametrize(
-    ("backend", "name", "kind"), [(backend, *case) for backend in BACKENDS for case in DERIVED] if IS_LONG else QUICK
-)
+@in_the_long_run
+@each_backend
+@pytest.mark.parametrize(("name", "kind"), DERIVED)
 def test_derived_parameters_work_in_each_layer(backend, name, kind):
     model = model_of(backend, name)
     params = jax.jit(lambda: with_derived(model, kind))()
@@ -225,9 +227,10 @@ def test_derived_parameters_work_in_each_layer(backend, name, kind):
     assert_close(*({path: np.asarray(x, float) for path, x in grads.items()} for grads in (actual, expected)))
 
 
-@pytest.mark.parametrize("backend", BACKENDS if IS_LONG else ["linen", "haiku"])  # NNX has test_nnx_derived.py
+@in_the_long_run
+@each_backend
 def test_a_tie_is_resolved(backend):
-    model = model_of(backend, "layers" if IS_LONG else "lifted")
+    model = model_of(backend, "layers")
     pairs = itertools.combinations(model.values, 2)
     path, to = next((a, b) for a, b in pairs if model.values[a].shape == model.values[b].shape)
     expected = dict(model.plain_grad(model.values | {path: -model.values[to]}))

@@ -212,7 +212,7 @@ def test_a_fixed_point_has_higher_derivatives_and_raises_only_in_apply():
     params = jax.jit(model.init)(None)
     with pytest.raises(RuntimeError, match="did not converge"):
         jax.block_until_ready(jax.jit(model.apply)(params, None))
-    close(jax.jit(jax.hessian(lambda a: model.apply({"~": {"a": a / 2}}, None)))(0.5), 16, 1e-4)
+    close(jax.jit(jax.jacfwd(jax.jacfwd(lambda a: model.apply({"~": {"a": a / 2}}, None))))(0.5), 16, 1e-4)
 
 
 def test_the_rule_sees_zeros_at_held_entries():

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import close, equal
+from helpers import IS_LONG, RUNS, close, cycled, equal
 
 import hijax_params as hp
 import hijax_params.haiku as hph
@@ -15,6 +15,7 @@ KEY = jax.random.key(0)
 X = np.array([[3.0, 4.0], [0.3, 0.4]], "f4")
 
 
+@pytest.mark.parametrize("run", RUNS if IS_LONG else [jax.jit])
 def test_a_module_that_backward_is_the_first_to_call_is_made_as_by_a_plain_call(run):
     def synthetic(apply, params, x):
         return apply(params, x), lambda dy: (None, hk.Linear(2)(dy + apply(params, x[0])))
@@ -76,8 +77,9 @@ class Block(hk.Module):
         return gain * hk.Linear(1, w_init=jnp.ones)(x) + calls
 
 
-@pytest.mark.parametrize("is_training", [True, False])
-@pytest.mark.parametrize("transform", [hph.transform_with_state, hk.transform_with_state], ids=["ours", "stock"])
+@pytest.mark.parametrize(
+    ("transform", "is_training"), cycled([hph.transform_with_state, hk.transform_with_state], [True, False])
+)
 def test_a_method_with_a_flag_clips_its_weights_per_example(transform, is_training):
     def forward():
         block = Block()

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import IS_LONG, close, equal, raws
+from helpers import IS_LONG, close, equal, raws, step
 
 import hijax_params as hp
 import hijax_params.haiku as hph
@@ -44,7 +44,7 @@ def started(forward):
     return apply, *jax.jit(model.init)(KEY)
 
 
-@pytest.mark.parametrize("transform", [hph.transform, with_getter], ids=["ours", "getter"])
+@pytest.mark.parametrize("transform", [hph.transform, with_getter] if IS_LONG else [with_getter])
 def test_adapters_ties_and_a_quantized_weight_in_a_stack_and_in_implicit_gradients(transform):
     def forward(x):
         x = hk.layer_stack(2, name="stack")(lambda x: jnp.tanh(linear("layer")(x)))(linear("first")(x))
@@ -58,9 +58,14 @@ def test_adapters_ties_and_a_quantized_weight_in_a_stack_and_in_implicit_gradien
         return (x @ jnp.linalg.inv(np.eye(2) - cell / 4) @ first.T).sum()
 
     model = transform(forward)
-    params = hp.tie(jax.jit(model.init)(KEY, X), "last/w", to="first/w", fn=jnp.transpose)
-    params = hp.lora(hp.quantize(params, "cell/w"), "first/w", rank=1, key=KEY)
-    params = hp.map(lambda x: x + 0.25, hp.lora(params, "stack/layer/w", rank=1, key=KEY, stacked=1))
+
+    @jax.jit
+    def derived():
+        params = hp.tie(model.init(KEY, X), "last/w", to="first/w", fn=jnp.transpose)
+        params = hp.lora(hp.quantize(params, "cell/w"), "first/w", rank=1, key=KEY)
+        return hp.map(lambda x: x + 0.25, hp.lora(params, "stack/layer/w", rank=1, key=KEY, stacked=1))
+
+    params = derived()
 
     def factors(tree):
         return [[tree[module]["w"].parts[name].raw for name in "ab"] for module in ("first", "stack/layer")]
@@ -78,10 +83,10 @@ def test_train_follows_a_weight_that_was_adapted_after_init(loop):
     def forward():
         layer = hk.Linear(2, w_init=hk.initializers.Constant(W))
 
-        def step(*_):
+        def train(*_):
             return None, hph.train(tx, lambda: jnp.sin(layer(X)).sum())
 
-        hk.scan(step, None, None, length=2) if loop == "scan" else (step(), step())
+        hk.scan(train, None, None, length=2) if loop == "scan" else (train(), train())
         return hph.get_params(layer), hph.get_params(layer, parts=True)
 
     apply, params, state = started(forward)
@@ -90,11 +95,12 @@ def test_train_follows_a_weight_that_was_adapted_after_init(loop):
 
     base, a, b = (params["linear"]["w"].parts[name].value for name in ("base", "a", "b"))
     expected = {"w/a": a, "w/b": b, "b": jnp.zeros(2)}
-    moments = tx.init(expected)
-    for _ in range(2):
-        grads = jax.grad(lambda p: jnp.sin(X @ (base + p["w/a"] @ p["w/b"]) + p["b"]).sum())(expected)
-        updates, moments = tx.update(grads, moments)
-        expected = optax.apply_updates(expected, updates)
+
+    def by_hand(carry, _):
+        grads = jax.grad(lambda p: jnp.sin(X @ (base + p["w/a"] @ p["w/b"]) + p["b"]).sum())(carry[0])
+        return step(tx, *carry, grads), None
+
+    expected = jax.device_get(jax.jit(lambda p: jax.lax.scan(by_hand, (p, tx.init(p)), length=2)[0][0])(expected))
     jax.tree.map(close, {path: parts[path] for path in expected}, expected)
     close([values["w"], after["linear"]["w"].value], [base + expected["w/a"] @ expected["w/b"]] * 2)
     assert [seat.path for seat in state["~"]["optimizer"].optimizer.layout.seats] == [
@@ -102,7 +108,7 @@ def test_train_follows_a_weight_that_was_adapted_after_init(loop):
         "linear/w/a",
         "linear/w/b",
     ]
-    assert jax.tree.structure(apply(after, state)[2]) == jax.tree.structure(state)
+    assert jax.tree.structure(jax.eval_shape(apply, after, state)[2]) == jax.tree.structure(state)
 
 
 class Part(hk.Module):

@@ -126,6 +126,22 @@ def functional_log_det(g, x, key, longest=24):
     return -(weights / k) @ powers @ probe + surrogate - jax.lax.stop_gradient(surrogate)
 
 
+def test_the_flow_inverts_its_own_output():
+    init, (forward, inverse) = haiku_flow.flow(width=3)
+
+    @jax.jit
+    def there_and_back(params, state):
+        (y, _), _ = forward(params, state, KEY, POINTS)
+        return y, inverse(params, state, None, y)[0]
+
+    random = np.random.default_rng(0)
+    variables = jax.tree.map(lambda x: random.normal(size=x.shape).astype("f4"), jax.eval_shape(init, KEY, POINTS))
+    y, x = there_and_back(*variables)
+    assert np.abs(y - POINTS).max() > 0.1
+    close(x, POINTS, 1e-4)
+
+
+@pytest.mark.skipif(not IS_LONG, reason="test_implicit_examples.py checks the estimator and its gradient")
 def test_the_flow_has_the_values_gradients_state_and_inverse_of_its_functional_version():
     init, (forward, inverse) = haiku_flow.flow(width=3)
     params, state = jax.jit(init)(KEY, POINTS)

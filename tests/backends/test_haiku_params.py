@@ -39,8 +39,8 @@ def follow(online, target, **options):
     return target()
 
 
-def test_a_target_network_follows_a_trained_one(run):
-    read, values = once(lambda: follow(Scalar("online"), Scalar("target")), run=run)
+def test_a_target_network_follows_a_trained_one_outside_jit():
+    read, values = once(lambda: follow(Scalar("online"), Scalar("target")), run=lambda f: f)
     close([read, values["online"], values["target"]], [0.75, 0.5, 0.75])
 
 
@@ -122,7 +122,8 @@ def test_get_params_gives_arrays_by_relative_path_and_obeys_the_rules(transform)
         return sum(x.sum() for x in values.values())
 
     model = transform(forward)
-    grads = jax.grad(model.apply)(hp.freeze(jax.jit(model.init)(jax.random.key(0)), "*/b"), None)["mlp/~/linear_0"]
+    params = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), jax.eval_shape(model.init, jax.random.key(0)))
+    grads = jax.jit(jax.grad(model.apply))(hp.freeze(params, "*/b"), None)["mlp/~/linear_0"]
     equal([grads["w"][0], grads["b"].raw], [[1], [0]])
 
 

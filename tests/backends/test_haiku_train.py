@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import F, T, close, equal
+from helpers import RUNS, F, T, close, cycled, equal
 
 import hijax_params as hp
 import hijax_params.haiku as hph
@@ -53,7 +53,7 @@ def once(forward, rules=lambda params: params):
     return output, {name: value for bundle in hp.unwrap(after).values() for name, value in bundle.items()}, state
 
 
-@pytest.mark.parametrize("inner", [lambda: None, Inner], ids=["nested", "built elsewhere"])
+@pytest.mark.parametrize(("inner", "run"), cycled([lambda: None, Inner], RUNS))
 def test_the_outer_step_sees_the_inner_one_and_leaves_its_parameter(inner, run):
     def forward():
         outer = Outer(inner())
@@ -190,12 +190,22 @@ def rivals():
     return [hph.train(SGD, lambda: parameter("w"), name=name) for name in ("first", "second")]
 
 
+def under_one_name(*calls):
+    def forward():
+        for names, where in calls:
+            hph.train(SGD, lambda names=names: sum(map(parameter, names)), where=where)
+
+    return forward
+
+
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
         (read_before, "cannot train '~/w': the loss uses a value that was read before"),
         (stacked, "cannot train .*linear/b': it is under hk.lift or hk.layer_stack"),
         (rivals, "both read '~/w'.*Pass where="),
+        (under_one_name(("ab", "~/a"), ("ab", "~/b")), "would share one optimizer.*its own name="),
+        (under_one_name(("a", None), ("b", None)), "would share one optimizer"),
         (lambda: hph.train(SGD, lambda: 1.0), "nothing to train"),
         (lambda: hph.train(SGD, lambda: parameter("w"), where="~/v"), "The nearest paths are '~/w'"),
         (lambda: hph.train(hp.optimizer(SGD), lambda: parameter("w")), "applies hp.optimizer itself"),
@@ -206,6 +216,35 @@ def rivals():
 def test_init_refuses_what_would_not_train(forward, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(hph.transform_with_state(forward).init, jax.random.key(0))
+
+
+def test_one_optimizer_may_serve_two_losses_that_share_a_parameter():
+    values = once(under_one_name(("ab", None), ("ac", None)))[1]
+    close([values[name] for name in "abc"], [0.8, 0.9, 0.9])
+
+
+def test_a_parameter_that_the_loss_reads_only_in_apply_is_refused_unless_it_is_frozen():
+    def forward():
+        parameter("b")
+        hph.train(SGD, lambda: parameter("a") * (1 if hk.running_init() else parameter("b")))
+
+    with pytest.raises(ValueError, match="reads '~/b', but did not during init"):
+        once(forward)
+    close(once(forward, lambda params: hp.freeze(params, "~/b"))[1]["a"], 0.9)
+
+
+class Noted(hp.Param):
+    pass
+
+
+def test_labels_see_the_whole_param_and_a_subclass_is_kept():
+    def forward():
+        plain = hp.labels({lambda _, p: not (isinstance(p, Noted) or p.constraint): True}, default=False)
+        tx = optax.chain(optax.add_decayed_weights(1.0, plain), SGD)
+        starts = {"a": Noted(1.0), "b": hp.Param(1.0, constraint=hp.constraints.positive()), "c": jnp.ones(())}
+        hph.train(tx, lambda: 0 * sum(hk.get_parameter(k, [], init=lambda *_, x=x: x) for k, x in starts.items()))
+
+    close(list(once(forward)[1].values()), [1, 1, 0.9])
 
 
 def test_a_value_read_before_is_refused_outside_jit_too_but_not_a_constant():

@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import serialization
 from flax.training.train_state import TrainState
-from helpers import F, T, close, equal, raws
+from helpers import F, T, close, cycled, equal, raws
 
 import hijax_params as hp
 import hijax_params.linen as hpl
@@ -67,8 +67,9 @@ def test_a_declared_mask_follows_the_reshape_in_dense_general(dynamic_mask):
     equal(kernel.trainable, [[[T, F], [F, F]]] * 2)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("box", [lambda init: init, lambda init: nn.with_partitioning(init, ("in", "out"))])
+@pytest.mark.parametrize(
+    ("box", "axis"), cycled([lambda init: init, lambda init: nn.with_partitioning(init, ("in", "out"))], [0, 1])
+)
 def test_a_mask_declared_under_scan_is_that_of_each_layer(axis, box):
     mask = np.array([[T, T], [F, T]])  # every axis has size 2, so a mask on the wrong axes would fit
     model = Stack(box(hpl.with_rules(ONES, mask=mask)), axis)

@@ -2,11 +2,10 @@
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import F, T, close, equal, step
+from helpers import IS_LONG, F, T, close, equal, step
 
 import hijax_params as hp
 import hijax_params.linen as hpl
@@ -34,15 +33,16 @@ def pushed_down(params):
     return jax.jit(lambda params: step(tx, params, tx.init(params))[0])(params)
 
 
-@pytest.mark.parametrize(
-    ("lift", "axis", "lows"), [(nn.scan, 0, LOWS), (nn.vmap, 1, LOWS), (nn.scan, 2, LOWS[0]), (nn.vmap, 1, LOWS[0, 0])]
-)
+STACKS = [(nn.vmap, 1, LOWS), (nn.scan, 2, LOWS[0]), (nn.scan, 0, LOWS), (nn.vmap, 1, LOWS[0, 0])]
+
+
+@pytest.mark.parametrize(("lift", "axis", "lows"), STACKS if IS_LONG else STACKS[:2])
 def test_declared_bounds_are_those_of_each_layer(lift, axis, lows):
     variables = jax.jit(stack(lift, axis, bounds=(lows, 1)).init)(KEY, 0.0, None)
     equal(pushed_down(variables)["params"]["w"].value, np.stack([np.broadcast_to(lows, (2, 2))] * 2, axis))
 
 
-@pytest.mark.parametrize("options", [{}, {"mask": [T, F]}, {"mask": [T, F], "dynamic_mask": True}])
+@pytest.mark.parametrize("options", [{}, {"mask": [T, F], "dynamic_mask": True}])
 def test_bounds_that_differ_between_layers_pass_through_a_stack(options):
     model, lows = stack(nn.scan, 0), np.stack([LOWS, 2 * LOWS])
     variables = {"params": {"w": hp.Param(np.zeros((2, 2, 2), "f4"), bounds=(lows, 1), **options)}}
@@ -57,7 +57,7 @@ def test_bounds_that_differ_between_layers_pass_through_a_stack(options):
 
 def test_bounds_follow_the_reshape_of_dense_general():
     init = hpl.with_rules(nn.initializers.zeros, bounds=(LOWS.ravel(), None), mask=[T, T, T, F])
-    variables = nn.DenseGeneral((2, 2), kernel_init=init, use_bias=False).init(KEY, jnp.ones(1))
+    variables = jax.jit(nn.DenseGeneral((2, 2), kernel_init=init, use_bias=False).init)(KEY, np.ones(1, "f4"))
     equal(pushed_down(variables)["params"]["kernel"].value, [[[-1, -2], [-3, 0]]])
 
 

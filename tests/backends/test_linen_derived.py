@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import serialization
 from flax.core import freeze
-from helpers import IS_LONG, F, T, close, equal, raws, step
+from helpers import IS_LONG, F, T, close, cycled, equal, raws, step
 
 import hijax_params as hp
 import hijax_params.linen as hpl
@@ -24,7 +24,7 @@ def scaled(gain, direction):
 
 
 def random_like(tree):
-    return jax.tree.map(lambda x: jnp.asarray(RANDOM.normal(size=x.shape) / 2, x.dtype), tree)
+    return jax.tree.map(lambda x: jax.device_put((RANDOM.normal(size=x.shape) / 2).astype(x.dtype)), tree)
 
 
 def all_close(actual, expected):
@@ -79,7 +79,7 @@ def is_weight(path, _):
     return path.endswith(("kernel", "embedding"))
 
 
-@pytest.mark.parametrize("name", MODELS if IS_LONG else ["DenseGeneral", "scan of remat", "implicit"])
+@pytest.mark.parametrize("name", MODELS if IS_LONG else ["DenseGeneral", "scan of remat"])
 def test_an_adapter_over_a_quantized_base_has_the_gradient_of_the_merged_weight(name):
     model, stacked = MODELS[name]
     plain = random_like(jax.eval_shape(model.init, KEY, X))
@@ -128,7 +128,7 @@ def test_the_rules_of_parts_hold_in_a_stack_that_comes_back_whole():
 
 
 def test_a_stack_whose_layers_share_one_adapter_is_refused():
-    variables = hp.lora(random_like(jax.eval_shape(Scanned().init, KEY, X)), is_weight, rank=3, key=KEY)
+    variables = jax.eval_shape(lambda: hp.lora(Scanned().init(KEY, X), is_weight, rank=3, key=KEY))
     with pytest.raises(ValueError, match="stacked=1"):
         jax.eval_shape(Scanned().apply, variables, X)
 
@@ -142,8 +142,10 @@ class Coders(nn.Module):
         return self.lift(nn.Dense)(4, use_bias=False, name="decoder")(x)
 
 
-@pytest.mark.parametrize("lift", [lambda layer: layer, nn.remat, nn.jit], ids=["plain", "remat", "jit"])
-@pytest.mark.parametrize("container", [dict, freeze])
+tied_gradient = jax.jit(jax.grad(lambda w: jnp.sin(X @ w @ w.T).sum()))
+
+
+@pytest.mark.parametrize(("lift", "container"), cycled([lambda layer: layer, nn.remat, nn.jit], [dict, freeze]))
 def test_apply_resolves_a_tie_and_gives_it_back(lift, container):
     model = Coders(lift)
     params = random_like(jax.eval_shape(model.init, KEY, X)["params"])
@@ -154,7 +156,7 @@ def test_apply_resolves_a_tie_and_gives_it_back(lift, container):
         return jnp.sin(y).sum(), after["params"]
 
     grads, after = jax.jit(jax.grad(loss, has_aux=True))(tied)
-    expected = jax.grad(lambda w: jnp.sin(X @ w @ w.T).sum())(params["encoder"]["kernel"])
+    expected = tied_gradient(params["encoder"]["kernel"])
     close(raws(grads)["encoder"]["kernel"], expected, 1e-4)
     assert after["decoder"]["kernel"].fn == tied["decoder"]["kernel"].fn
 

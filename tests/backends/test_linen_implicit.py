@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import close, equal, raws
+from helpers import close, cycled, equal, raws
 
 import hijax_params as hp
 import hijax_params.linen as hpl
@@ -48,8 +48,7 @@ class CompactInside(nn.Module):
         return body(self, x, is_training, gain=gain)
 
 
-@pytest.mark.parametrize("block", [CompactOutside, CompactInside])
-@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize(("block", "is_training"), cycled([CompactOutside, CompactInside], [True, False]))
 def test_a_method_with_a_flag_clips_its_kernel_per_example(block, is_training):
     class Model(nn.Module):
         @nn.compact

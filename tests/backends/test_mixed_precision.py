@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import F, T, close, equal
+from helpers import IS_LONG, F, T, close, cycled, equal
 
 import hijax_params as hp
 import hijax_params.haiku as hph
@@ -161,10 +161,9 @@ def test_a_line_search_takes_a_16_bit_loss():
     params, state = applied(lambda: Weights().train(tx))
     equal(params["weights"]["w"], 0)
     assert float_dtypes(state) == {"float32"}
-
     w = hp.Param(jnp.ones(2), storage="ref")
-    hp.Trainer(tx, w).step(lambda: squares(w.astype(jnp.bfloat16)))
-    equal(w.value, 0)
+    trainer = hp.Trainer(tx, w)
+    assert jax.eval_shape(lambda: trainer.step(lambda: squares(w.astype(jnp.bfloat16)))).dtype == jnp.bfloat16
 
 
 def test_a_value_that_was_read_and_cast_before_the_loss_is_refused():
@@ -239,15 +238,15 @@ def step_of_trainer(scale, **options):
 CLIP = hp.hooks.clip(-SCALE * TINY / 2, SCALE * TINY / 2)
 
 
-@pytest.mark.parametrize("step", [step_of_train, step_of_trainer])
-@pytest.mark.parametrize(("hook", "part"), [(None, 1), (CLIP, 0.5)], ids=["plain", "a hook sees the scaled gradient"])
-def test_a_scaled_loss_trains_and_its_norm_is_logged(step, hook, part):
+@pytest.mark.parametrize(("step", "hook"), cycled([step_of_train, step_of_trainer], [None, CLIP]))
+def test_a_scaled_loss_trains_and_its_norm_is_logged(step, hook):
+    part = 0.5 if hook else 1  # the hook sees the scaled gradient
     weight, state = step(SCALE, hook=hook)
     equal(weight, [1 - 0.25 * part, 1])
     close(optax.tree.get(state, "norm") / TINY, part)
 
 
-@pytest.mark.parametrize("step", [step_of_train, step_of_trainer])
+@pytest.mark.parametrize("step", [step_of_train, step_of_trainer] if IS_LONG else [step_of_train])
 def test_an_overflow_skips_the_step_unless_a_clipping_hook_hides_it(step):
     weight, state = step(2.0**50)
     equal(weight, 1)

@@ -159,12 +159,11 @@ def test_held_entries_have_no_curvature(kind):
     equal(jax.jit(jax.hessian(loss))(jnp.ones(2)), [[1, 0], [0, 0]])
 
 
-@pytest.mark.parametrize("graph", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "graph"), cycled(KINDS, [True, False]))
 def test_split_and_merge_keep_the_rules(kind, graph):
     graphdef, state = nnx.split(masked(kind), graph=graph)
     for form in (state, nnx.as_pure(state)):
-        grads = jax.grad(jax.jit(lambda state: cubes(nnx.merge(graphdef, state))))(form)
+        grads = jax.jit(jax.grad(jax.jit(lambda state: cubes(nnx.merge(graphdef, state)))))(form)
         equal(nnx.merge(graphdef, grads).w.raw, [3, 0])
 
 
@@ -202,6 +201,25 @@ def test_update_adds_the_rules_of_a_state_and_removes_none():
     nnx.update(model, nnx.state(masked("dynamic", constraint=POSITIVE)))
     assert model.w.frozen and model.w.constraint == POSITIVE
     close([model.w[...], model.w.mask], [[1, 2], [T, F]])
+
+
+class Noted(hp.Param):
+    def __init__(self, value, note, **options):
+        super().__init__(value, **options)
+        self.note = note
+
+
+@pytest.mark.parametrize("target", [nnx.Param, hpx.Param, lambda value: hpx.Param(value, frozen=True)])
+def test_a_subclass_of_the_core_param_keeps_its_attributes_through_update_training_and_merge(target):
+    model = Holder(w=target(jnp.zeros(2)))
+    nnx.update(model, nnx.state(Holder(w=hpx.Param(Noted(jnp.array([1.0, 2.0]), "mine", mask=[T, F])))))
+    nnx.update(model, nnx.state(masked()))
+    model.w.frozen = False
+    hpx.Optimizer(model, optax.sgd(0.5)).update(model, {"w": jnp.ones(2)})
+    graphdef, state = nnx.split(model)
+    for each in (model, nnx.merge(graphdef, nnx.to_pure_dict(state)), pickle.loads(pickle.dumps(model))):
+        assert each.w.note == "mine"
+        equal(each.w[...], [0.5, 2])
 
 
 def test_update_removes_a_rule_that_was_taken_off_the_state():

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import F, T, close, equal
+from helpers import IS_LONG, F, T, close, equal
 from test_nnx import GRADS, MODES, Holder
 from test_nnx_modes import hijax  # noqa: F401  (a fixture)
 
@@ -62,6 +62,7 @@ def scaled(length, direction):
     return length * direction
 
 
+@pytest.mark.skipif(not IS_LONG, reason="stock layers read all variables alike, and the tests below have each kind")
 def test_each_kind_of_derived_parameter_in_each_stock_layer():
     ids, rng = np.array([[0, 2, 1]]), np.random.default_rng(0)
     shapes = nnx.eval_shape(lambda: Stock(nnx.Rngs(0)))
@@ -104,7 +105,7 @@ def test_a_shared_adapter_trains_as_one():
     model = with_factors(hp.lora(Holder(p=layer, q=Holder(kernel=layer.kernel)), "p/kernel", rank=1, key=KEY))
     assert model.p.kernel is model.q.kernel
     optimizer = hpx.Optimizer(model, optax.sgd(0.1))
-    optimizer.update(model, jax.grad(lambda m: total(m.p) + (X @ m.q.kernel).sum())(model))
+    optimizer.update(model, jax.jit(jax.grad(lambda m: total(m.p) + (X @ m.q.kernel).sum()))(model))
     close(model.q.kernel.parts["b"].value, [[0.4, 0.4]])
 
 
@@ -114,16 +115,18 @@ def test_a_wholly_frozen_derived_parameter_needs_no_gradient():
     close(model.v[...], 0.85)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES if IS_LONG else ["graph"])
 def test_scan_and_vmap_slice_a_stack_of_adapters(mode):
-    stack = nnx.vmap(lambda scale: linear(scale * jnp.eye(2)))(jnp.array([1.0, 2.0]))
-    stack = with_factors(hp.lora(hp.quantize(stack, "kernel", block=2), "kernel", rank=1, key=KEY, stacked=1))
+    @jax.jit
+    def stacked():
+        stack = nnx.vmap(lambda scale: linear(scale * jnp.eye(2)))(jnp.array([1.0, 2.0]))
+        return with_factors(hp.lora(hp.quantize(stack, "kernel", block=2), "kernel", rank=1, key=KEY, stacked=1))
 
     def loss(stack):
         last = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry, **MODES[mode])(X, stack)
         return last.sum(), nnx.vmap(total, **MODES[mode])(stack)
 
-    (value, each), grads = jax.jit(jax.value_and_grad(loss, has_aux=True))(stack)
+    (value, each), grads = jax.jit(jax.value_and_grad(loss, has_aux=True))(stacked())
     close([value, *each], [3 * 3 * 4, 3 * 3, 3 * 4], 1e-2)  # layer i multiplies the sum by i + 2
     close(raw(grads)["kernel"]["b"][:, 0], [[3 * 4] * 2, [9] * 2], 1e-2)
 
@@ -258,13 +261,13 @@ def test_a_model_resolves_its_own_tie(grad):
     assert hp.summary(model).total == 4
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES if IS_LONG else ["graph", "tree"])
 def test_a_tie_survives_loops_and_shapes(mode):
     def loop(model):
         scan = nnx.scan(lambda model, x: (model, model(x).sum()), **MODES[mode])
         return scan(model, X[None])[1].sum() + nnx.remat(total, **MODES[mode])(model)
 
-    equal(jax.grad(loop)(tied()).first.kernel[...], 2 * TIED_GRADIENT)
+    equal(jax.jit(jax.grad(loop))(tied()).first.kernel[...], 2 * TIED_GRADIENT)
     assert nnx.eval_shape(total, nnx.eval_shape(tied)).shape == ()
 
 

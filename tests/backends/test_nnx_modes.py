@@ -11,7 +11,7 @@ import optax
 import optimistix as optx
 import pytest
 from flax import nnx
-from helpers import KINDS, F, T, close, cycled, equal
+from helpers import IS_LONG, KINDS, F, T, close, cycled, equal
 from test_nnx import POSITIVE, Holder, cubes, masked
 
 import hijax_params as hp
@@ -77,7 +77,7 @@ def test_a_tree_function_sees_a_traced_hijax_variable(hijax):
     equal([*grads.kernel[...], grads.bias[...]], [[0, 0], [0, 0], [1, 1]])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS if IS_LONG else ["array", "compact"])
 def test_the_optimizer_follows_assignments_to_hijax_variables(hijax, kind):
     model, gradient = layer(**KINDS[kind]), jax.jit(jax.grad(loss))
     optimizer = hpx.Optimizer(model, MOMENTUM)
@@ -101,7 +101,7 @@ def test_a_leaf_has_its_rules_and_the_result_of_a_map_keeps_them(hijax, run):
     assert jax.tree.structure(slopes) == jax.tree.structure(params)
 
 
-@pytest.mark.parametrize("container", [dict, Holder])
+@pytest.mark.parametrize("container", [dict, Holder] if IS_LONG else [Holder])
 def test_a_solver_keeps_a_frozen_variable(hijax, container):
     def residual(model, _):
         model = vars(model) if container is Holder else model

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import F, T, close, equal
+from helpers import IS_LONG, F, T, close, equal
 from test_nnx import MODES, Holder, cubes
 
 import hijax_params as hp
@@ -62,7 +62,9 @@ def test_a_filter_selects_what_nnx_selects(where):
 
 
 def test_all_but_the_adapters_can_be_frozen():
-    model = hp.freeze(nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)), nnx.Not(nnx.LoRAParam))
+    model = hp.freeze(
+        nnx.eval_shape(lambda: nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0))), nnx.Not(nnx.LoRAParam)
+    )
     assert hp.summary(model).trainable == 32
 
 
@@ -103,7 +105,7 @@ def noisy():
     return nnx.Sequential(nnx.BatchNorm(16, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES if IS_LONG else ["graph", "tree"])
 def test_an_unwrapped_model_advances_the_state_of_the_model(mode):
     x = np.arange(32.0, dtype=np.float32).reshape(2, 16)
     model, stock = hp.freeze(noisy(), "*/scale"), noisy()
@@ -114,9 +116,10 @@ def test_an_unwrapped_model_advances_the_state_of_the_model(mode):
         return y.sum(), y
 
     gradient = nnx.grad(loss, has_aux=True, **MODES[mode])
-    for call in (gradient, nnx.jit(gradient, **MODES[mode])):
+    stock_call, jitted = nnx.jit(lambda stock: stock(x)), nnx.jit(gradient, **MODES[mode])
+    for call in (gradient if IS_LONG else jitted, jitted):
         grads, y = call(params, rest)
-        close(y, stock(x))
+        close(y, stock_call(stock))
         equal(grads["layers"][0]["scale"].raw, 0)
     close(model.layers[0].mean[...], stock.layers[0].mean[...])
     assert model.layers[1].rngs.count[...] == 2

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import errors, nnx
-from helpers import KINDS, F, T, close, cycled, equal
+from helpers import IS_LONG, KINDS, F, T, close, cycled, equal
 from test_nnx import GRADS, MODES, Holder, masked
 
 import hijax_params as hp
@@ -151,7 +151,7 @@ def test_weight_norm_trains_its_scale_over_a_frozen_kernel_after_unwrap():
 # Optimizer
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS if IS_LONG else ["array", "compact"])
 def test_adamw_moves_no_held_entry(kind):
     model = masked(kind)
     model.frozen, model.stock = hpx.Param(1.0, frozen=True, **KINDS["dynamic"]), nnx.Param(jnp.ones(()))
@@ -256,7 +256,7 @@ def test_wrt_selects_and_other_variables_stay():
 
 
 def test_the_optimizer_refuses_a_stock_variable_whose_flag_was_not_taken_over():
-    with pytest.raises(TypeError, match=r"no effect.*hp.freeze\(model, 'w'\)"):
+    with pytest.raises(TypeError, match=r"nnx.grad ignores.*hp.wrap\(model, Param\)"):
         hpx.Optimizer(Holder(w=nnx.Param(jnp.ones(2), frozen=True)), MOMENTUM)
     with pytest.raises(TypeError, match=r"'w' has frozen=True.*hp.wrap"):
         hp.optimizer(MOMENTUM).init(Holder(w=nnx.Param(jnp.ones(2), frozen=True)))
@@ -317,7 +317,7 @@ def doubled(apply, params, x):
     return y, lambda dy: (jax.tree.map(lambda g: 2 * g, vjp(dy)[0]), vjp(dy)[1])
 
 
-@pytest.mark.parametrize(("kind", "grad"), list(zip(KINDS, GRADS, strict=True)))
+@pytest.mark.parametrize(("kind", "grad"), cycled(KINDS if IS_LONG else ["array"], list(GRADS)[::-1]))
 def test_a_sub_module_gets_a_custom_gradient_and_a_fixed_point(kind, grad):
     def loss(model):
         y = hp.custom_gradient(model.outer, doubled)(jnp.full(2, 3.0))
@@ -443,7 +443,7 @@ def test_a_frozen_layer_that_normalizes_in_place_still_runs():
     close([*model.layer_instance.kernel[:, 0], model.batch_stats["kernel", "sigma"][...]], [3, 4, 5])
 
 
-@pytest.mark.parametrize(("kind", "mode"), list(zip(KINDS, [*MODES, "graph"], strict=True)))
+@pytest.mark.parametrize(("kind", "mode"), cycled(KINDS if IS_LONG else ["array", "dynamic"], MODES))
 def test_a_step_stops_at_the_bounds(kind, mode):
     model = Holder(w=hpx.Param([1.0, 2.0, 3.0], mask=[T, T, F], bounds=([0.95, 0, 0], 5), **KINDS[kind]))
     nnx.jit(step, **MODES[mode])(model, hpx.Optimizer(model, MOMENTUM))
@@ -470,8 +470,7 @@ def test_a_value_on_the_edge_of_its_constraint_comes_back():
     close([model.w[...], nnx.merge(graphdef, nnx.to_pure_dict(state)).w[...]], [1, 1])
 
 
-@pytest.mark.parametrize("form", [lambda model: model, nnx.state], ids=["model", "state"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "form"), cycled(KINDS, [lambda model: model, nnx.state]))
 def test_a_step_by_hand_with_map_and_raw_gradients(kind, form):
     model = masked(kind, constraint=hp.constraints.custom(lambda x: 2 * x, lambda y: y / 2))
     model.b, model.mean = nnx.Param(jnp.ones(())), nnx.BatchStat(jnp.ones(()))

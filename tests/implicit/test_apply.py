@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ALL_KINDS, KINDS, F, T, close, equal, make, raws
+from helpers import ALL_KINDS, KINDS, F, T, close, cycled, equal, make, raws
 
 import hijax_params as hp
 
@@ -29,8 +29,9 @@ def doubled(apply, params, *args):
     return output, lambda dy: (vjp(2 * dy)[0], *vjp(dy)[1:])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("order", [lambda f: jax.jit(jax.grad(f)), lambda f: jax.grad(jax.jit(f))], ids=["in", "out"])
+@pytest.mark.parametrize(
+    ("kind", "order"), cycled(KINDS, [lambda f: jax.jit(jax.grad(f)), lambda f: jax.grad(jax.jit(f))])
+)
 def test_per_example_gradients_leave_out_held_entries_and_meet_the_hook_once(kind, order):
     def loss(w):
         return hp.custom_gradient(lambda x: x @ w.value, clipped_per_example)(BATCH).sum()

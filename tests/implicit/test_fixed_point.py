@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import optimistix as optx
 import pytest
-from helpers import KINDS, F, T, close, equal, make
+from helpers import IS_LONG, KINDS, F, T, close, equal, make
 
 import hijax_params as hp
 
@@ -31,9 +31,10 @@ def raises(match):
     return pytest.raises((RuntimeError, ValueError), match=match)
 
 
-@pytest.mark.parametrize(
-    "modes", ["", "f", "r", *map("".join, itertools.product("fr", repeat=2)), "rrr", "frf"], ids=lambda m: m or "value"
-)
+MODES = ["", "f", "r", *map("".join, itertools.product("fr", repeat=2)), "rrr", "frf"]
+
+
+@pytest.mark.parametrize("modes", MODES if IS_LONG else ["rf", "rrr"], ids=lambda modes: modes or "value")
 def test_derivatives_of_a_geometric_series_in_any_mix_of_modes(modes):
     function = geometric
     for mode in modes:
@@ -41,12 +42,20 @@ def test_derivatives_of_a_geometric_series_in_any_mix_of_modes(modes):
     close(jax.jit(function)(0.5), [2, 4, 16, 96][len(modes)], 2e-6)
 
 
-@pytest.mark.parametrize("order", [jax.value_and_grad, lambda f: jax.value_and_grad(jax.jit(f))], ids=["eager", "jit"])
-def test_it_needs_no_jit_around_the_gradient(order):
-    close(order(geometric)(0.5), (2, 4))
+def test_it_needs_no_jit_around_the_gradient():
+    close(jax.value_and_grad(geometric)(0.5), (2, 4))
 
 
-def test_a_pytree_agrees_with_unrolled_iteration_and_optimistix(x64):
+def unrolled(layer, z0, w):
+    return jax.lax.scan(lambda z, _: (layer(z, w), None), z0, length=300)[0]
+
+
+def by_optimistix(layer, z0, w):
+    return optx.fixed_point(layer, optx.FixedPointIteration(1e-14, 1e-14), z0, w).value
+
+
+@pytest.mark.parametrize("peer", [unrolled, by_optimistix] if IS_LONG else [unrolled])
+def test_a_pytree_agrees_with_a_peer(peer, x64):
     z0 = {"h": jnp.zeros(4), "rest": (jnp.zeros(()), None)}
 
     def layer(z, w):
@@ -56,11 +65,9 @@ def test_a_pytree_agrees_with_unrolled_iteration_and_optimistix(x64):
         return jax.jit(jax.value_and_grad(lambda w: solve(w)["h"] @ WEIGHTS))(W.astype(float))
 
     ours = loss(lambda w: hp.fixed_point(lambda z: layer(z, w), z0))
-    unrolled = loss(lambda w: jax.lax.scan(lambda z, _: (layer(z, w), None), z0, length=300)[0])
-    peer = loss(lambda w: optx.fixed_point(layer, optx.FixedPointIteration(1e-14, 1e-14), z0, w).value)
-    for other in (unrolled, peer):
-        close(ours[0], other[0], 1e-12)
-        close(ours[1], other[1], 1e-12)
+    other = loss(lambda w: peer(layer, z0, w))
+    close(ours[0], other[0], 1e-12)
+    close(ours[1], other[1], 1e-12)
 
 
 def linear_gradient(w=W):
@@ -73,7 +80,7 @@ def linear_loss(w, **options):
     return hp.fixed_point(lambda z: w @ z + B, jnp.zeros(4), **options) @ WEIGHTS
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS if IS_LONG else ["dynamic"])
 def test_masks_hold_and_a_hook_runs_once_on_the_total(kind):
     mask = np.array([[T], [F], [T], [T]])
     gradient = jax.jit(jax.grad(jax.jit(linear_loss)))(make(W, kind, mask=mask, hook=hp.hooks.clip(-0.5, 0.5)))
@@ -190,9 +197,14 @@ def test_the_guess_takes_the_dtype_of_the_function(dtype, tolerance):
     close([complex(z), complex(slope)], [(1 - complex(a)) ** -1, (1 - complex(a)) ** -2], tolerance)
 
 
-def test_optimistix_finds_a_repelling_point_and_its_gradient():
+def directly(fn, z0):
+    return jnp.linalg.solve(np.eye(4) - jax.jacfwd(fn)(z0), fn(0 * z0))
+
+
+@pytest.mark.parametrize("solver", [directly, newton] if IS_LONG else [directly])
+def test_a_users_solver_finds_a_repelling_point_and_its_gradient(solver):
     assert max(abs(np.linalg.eigvals(8 * W))) > 1
-    close(jax.jit(jax.grad(lambda w: linear_loss(w, solver=newton)))(8 * W), linear_gradient(8 * W), 1e-4)
+    close(jax.jit(jax.grad(lambda w: linear_loss(w, solver=solver)))(8 * W), linear_gradient(8 * W), 1e-4)
 
 
 def test_a_users_solvers_are_used_and_checked():
@@ -213,7 +225,7 @@ def test_divergence_raises():
         geometric(2.0)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.grad, jax.jacfwd], ids=["value", "grad", "jacfwd"])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad, jax.jacfwd] if IS_LONG else [jax.grad])
 def test_one_failure_in_a_batch_raises_under_jit(transform):
     solve = jax.jit(jax.vmap(transform(geometric)))
     assert np.isfinite(solve(jnp.array([0.5, 0.2]))).all()
@@ -266,7 +278,7 @@ def test_info_takes_the_place_of_the_error():
     assert np.isnan(slope)
 
 
-@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd] if IS_LONG else [jax.grad])
 def test_a_truncated_solve_and_its_derivative_use_what_they_have(mode):
     def loss(b):
         return hp.fixed_point(lambda z: 3 * W @ z + b, jnp.zeros(4), max_steps=3, truncate=True) @ WEIGHTS

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.optimize
-from helpers import F, T, close, equal
+from helpers import IS_LONG, F, T, close, equal
 
 import hijax_params as hp
 from examples import equilibrium, peak_fit, residual_flow
@@ -30,6 +31,7 @@ def assert_unbiased(estimate, exact, largest_error):
     return samples
 
 
+@pytest.mark.skipif(not IS_LONG, reason="the next test checks the same estimator on a nonlinear block")
 def test_the_log_determinant_of_a_linear_block():
     a = np.array([[0.2, 0.1], [-0.3, 0.4]], np.float32)
     estimate = jax.value_and_grad(lambda a, key: residual_flow.log_det(lambda x: a @ x, jnp.ones(2), key))
@@ -60,6 +62,7 @@ def test_the_flow_gradient_is_unbiased_with_unequal_weights_and_held_parts():
     equal(grads["hidden"]["kernel"].raw[..., 1], 0)
 
 
+@pytest.mark.skipif(not IS_LONG, reason="the test above checks each gradient that it learns by")
 def test_the_flow_trains_and_inverts():
     before, after, error = residual_flow.main(steps=100)
     assert after < before - 0.3

@@ -3,17 +3,15 @@
 import copy
 
 import equinox as eqx
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ALL_KINDS, KINDS, F, T, close, cycled, equal, make, step
+from helpers import ALL_KINDS, IS_LONG, KINDS, RUNS, F, T, close, cycled, equal, make, step
 from scipy import optimize
 
 import hijax_params as hp
-import hijax_params.haiku as hph
 
 
 def trained(inner, p, loss, steps=1):
@@ -31,7 +29,7 @@ def trained(inner, p, loss, steps=1):
     return jax.lax.scan(body, (p, tx.init(p)), length=steps)[0][0]
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS if IS_LONG else ["array", "compact", "ref"])
 def test_steps_equal_clipped_momentum(kind):
     start, target = np.array([[0.5, 0.5, 0.5], [0.2, 0.9, 0.4]], np.float32), np.array([[-1, 3, 3], [0.3, 0.1, -3]])
     lo, hi, mask = np.array([0.125, -np.inf, 0]), np.array([[1.0], [np.inf]]), np.array([T, T, F])
@@ -45,10 +43,11 @@ def test_steps_equal_clipped_momentum(kind):
     equal(got.value[0], [0.125, 1, 0.5])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "gradient"),
-    [(jnp.float32, jnp.float32), (jnp.bfloat16, jnp.bfloat16), (jnp.bfloat16, jnp.float32), (jnp.float16, jnp.float16)],
-)
+DTYPES = [("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float16", "float16")]
+
+
+@pytest.mark.parametrize("run", RUNS if IS_LONG else [jax.jit])
+@pytest.mark.parametrize(("dtype", "gradient"), DTYPES)
 def test_rounding_never_crosses_a_bound_and_a_projected_entry_lands_on_it(dtype, gradient, run):
     rng = np.random.default_rng(0)
     lo, start, hi = np.sort(rng.normal(size=(3, 2000)) * 10 ** rng.uniform(-4, 3, (3, 2000)), axis=0).astype(dtype)
@@ -84,7 +83,10 @@ SEARCHES = {
 }
 
 
-@pytest.mark.parametrize(("name", "kind"), [("lbfgs", "array"), ("lbfgs", "ref"), ("backtracking", "compact")])
+CASES = [("lbfgs", "array"), ("backtracking", "compact"), ("lbfgs", "ref")]
+
+
+@pytest.mark.parametrize(("name", "kind"), CASES if IS_LONG else CASES[:2])
 def test_a_line_search_stays_inside_and_finds_what_scipy_finds(name, kind):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(12, 6)) + 1, 3 * rng.normal(size=12)
@@ -114,18 +116,6 @@ def test_lookahead_keeps_both_copies_inside(kind):
     if trainer:
         with pytest.raises(ValueError, match=r"same Refs.*deepcopy"):
             hp.Trainer(inner, optax.LookaheadParams.init_synced(p))
-
-
-def test_haikus_train_projects():
-    model = hph.transform_with_state(
-        lambda: hph.train(optax.sgd(2e3), lambda: hk.get_parameter("w", [], init=jnp.ones))
-    )
-    params, state = model.init(None)
-    params = hp.wrap(params, bounds=(2.0**-30, 2))
-    for _ in range(2):
-        params, state = hph.take_params(params, model.apply(params, state, None)[1])
-        assert 2.0**-30 <= params["~"]["w"].value < 1e-6
-    assert params["~"]["w"].value == 2.0**-30
 
 
 @pytest.mark.parametrize("add", [optax.apply_updates, eqx.apply_updates])
@@ -164,3 +154,17 @@ def test_updates_are_ordinary_params_to_everything_else():
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(updates))
     equal(optax.apply_updates(updates, updates).raw, [0, -1])
     equal(optax.apply_updates(jax.device_get(p), updates).raw, [1, 0.5])
+
+
+def test_the_average_of_a_schedule_free_optimizer_ends_on_the_bound_too():
+    tx, p = hp.optimizer(optax.contrib.schedule_free_sgd(0.5)), make([1.0, 1.0, 1.0], bounds=(0, 2))
+
+    @jax.jit
+    def average(p):
+        def body(carry, _):
+            return step(tx, *carry, carry[0].value - np.array([-3, 0.5, 4], "f4")), None
+
+        p, state = jax.lax.scan(body, (p, tx.init(p)), length=100)[0]
+        return tx.inner_params(lambda x: optax.contrib.schedule_free_eval_params(state.inner, x), p).value
+
+    np.testing.assert_allclose(average(p), [0, 0.5, 2], atol=1e-3)

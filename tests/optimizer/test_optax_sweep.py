@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import F, T, close, equal, raws
+from helpers import IS_LONG, F, T, close, equal, raws
 from optax_catalog import KINDS, TRANSFORMATIONS, covering, fast, paired, stepped
 
 import hijax_params as hp
@@ -16,6 +16,13 @@ START = {
     "frozen": jnp.array([[2.0, -1.0, 0.7], [0.5, 1.5, -0.6]]),
     "masked": jnp.array([[1.0, 70.0, -0.5], [0.4, 0.8, -30.0]]),
 }
+
+
+@pytest.fixture(autouse=True)
+def operation_by_operation():
+    """All transformations then share a few compiled operations. `make test-long` compiles each one's loop."""
+    with jax.disable_jit(not IS_LONG):
+        yield
 
 
 def test_the_sweep_finds_the_optimizers_and_each_listed_clock_is_in_one_of_them():

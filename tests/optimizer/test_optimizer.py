@@ -170,6 +170,16 @@ def test_swapping_equal_leaves_under_flatten_does_not_swap_their_state():
     close(step(tx, hp.unfreeze(hp.freeze(params), "b"), state)[0]["b"].value, [0.9, 0.9])
 
 
+def test_a_flattened_group_follows_a_release_and_refuses_what_it_cannot_place():
+    flat = optax.flatten(MOMENTUM)
+    tx = hp.optimizer(optax.multi_transform({T: flat, F: flat}, hp.labels({"c": T}, default=F)))
+    params = hp.freeze({name: jnp.ones(2) for name in "abc"}, "a")
+    params, state = step(tx, params, tx.init(params))
+    close([p[0] for p in step(tx, hp.unfreeze(params), state)[0].values()], [0.9, 0.71, 0.71])
+    with pytest.raises(ValueError, match=r"cannot follow this change.*tx.init"):
+        tx.adapt(state, hp.freeze(hp.unfreeze(params), "b"))
+
+
 def test_the_transformation_sees_plain_arrays_in_the_users_structure():
     seen = []
     spy = optax.stateless(lambda grads, params: seen.append((grads, params)) or grads)

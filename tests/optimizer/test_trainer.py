@@ -302,3 +302,28 @@ def test_misuse_names_the_fix():
         hp.Trainer(optax.sgd(0.1), w).step(lambda: w * 2, has_aux=True)
     with pytest.raises(ValueError, match="share one value"):
         hp.Trainer(optax.sgd(0.1), [w, w.replace(hook=hp.hooks.scale(2))])
+
+
+def test_freezing_a_lone_scalar_keeps_a_rate_that_was_set_by_hand():
+    w = ref(1.0)
+    trainer = hp.Trainer(optax.inject_hyperparams(optax.sgd)(0.1, momentum=0.5), w)
+    trainer.state = optax.tree.set(trainer.state, learning_rate=0.25)
+    train = jax.jit(lambda: trainer.step(lambda: w.value))
+    for w.frozen in (F, T, F):
+        train()
+    close(w.value, 0.5)
+
+
+FLAT = optax.flatten(optax.sgd(0.25, momentum=0.5))
+IN_GROUPS = optax.multi_transform({T: FLAT, F: FLAT}, hp.labels({"b": T}, default=F))
+
+
+@pytest.mark.parametrize("tx", [FLAT, IN_GROUPS], ids=["all", "groups"])
+def test_a_held_entry_loses_its_momentum_in_a_flattened_state(tx):
+    params = {name: ref([1.0, 1.0]) for name in "abc"}
+    trainer = hp.Trainer(tx, params)
+    train = jax.jit(lambda: trainer.step(lambda: sum(p.sum() for p in params.values())))
+    for params["b"].mask, params["c"].frozen in ((None, F), ([T, F], T), (None, F)):
+        train()
+    always, paused = 1 - (1 + 1.5 + 1.75) / 4, 1 - (1 + 1) / 4
+    close([p.value for p in params.values()], [[always, always], [always, paused], [paused, paused]])

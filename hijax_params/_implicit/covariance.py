@@ -56,7 +56,8 @@ def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
 
     Raises:
         ValueError: if a value is outside its bounds.
-        np.linalg.LinAlgError: if the Hessian is singular, indefinite or not finite. It names the parameters involved.
+        np.linalg.LinAlgError: if `nll` is not finite, or its Hessian is singular, indefinite or not finite. It names
+            the parameters involved.
 
     >>> fit = {"mean": 1.0, "offset": hp.Param(0.0, frozen=True)}
     >>> print(hp.covariance(lambda p: ((p["mean"] + p["offset"] - 1) / 0.5) ** 2 / 2, fit))
@@ -98,7 +99,8 @@ def covariance(nll: Callable[[T], ArrayLike], tree: T) -> jax.Array:
     def slopes(raw: jax.Array) -> jax.Array:  # a constraint acts on each entry alone
         return jax.jvp(raveled(lambda constraint: constraint)[1].values, (raw,), (jnp.ones_like(raw),))[1]
 
-    hessian = if_within_bounds(jax.hessian(objective)(raw))
+    # The logarithm of a negative rate is NaN, but its derivatives are finite.
+    hessian = if_within_bounds(jnp.where(jnp.isfinite(objective(raw)), jax.hessian(objective)(raw), jnp.nan))
     slope, bend, gradient = jnp.ones_like(raw), jnp.zeros_like(raw), jnp.zeros_like(raw)
     if any(site.leaf.constraint for site in params):
         slope, bend = jax.lax.stop_gradient(jax.jvp(slopes, (raw,), (jnp.ones_like(raw),)))

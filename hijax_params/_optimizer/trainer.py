@@ -108,8 +108,16 @@ class Trainer:
         self._write(state)
 
     def _write(self, state: OptimizerState) -> None:
-        for ref, leaf in zip(jax.tree.leaves(self._state), jax.tree.leaves(state), strict=True):
-            ref[...] = jnp.asarray(leaf, ref.dtype)
+        """Write all of `state`, or raise and write nothing. A Ref cannot change its dtype."""
+        pairs = list(zip(jax.tree.leaves_with_path(self._state), jax.tree.leaves(state), strict=True))
+        for (keys, ref), leaf in pairs:
+            if _is_inexact(leaf) and not _is_inexact(ref):
+                raise TypeError(
+                    f"the Trainer's state at {_paths.path_of(keys)!r} began as {ref.dtype}, and would truncate the "
+                    "floating-point number that it gets now. Start it as a float, as in weight_decay=0.0 for 0."
+                )
+        for (_, ref), leaf in pairs:
+            ref[...] = jax.lax.stop_gradient(jnp.asarray(leaf, ref.dtype))
 
     def step(self, loss: Callable[..., Any], *args: object, has_aux: bool = False) -> Any:
         """Differentiate `loss(*args)` with respect to this Trainer's params, update them, and return the loss.
@@ -147,22 +155,24 @@ class Trainer:
         raws = [trained(site.leaf) for site in self._own]
         (value, (aux, writes)), grads = jax.value_and_grad(run, has_aux=True)(raws)
 
-        # The loss may have assigned to a value or a flag. The step starts from there.
-        snapshot = self._snapshot({id(closure.captured[position]): x for position, x in writes.items()})
+        # The loss may have assigned to a value, a flag or the optimizer's state. The step starts from there.
+        assigned = {id(closure.captured[position]): x for position, x in writes.items()}
+        snapshot = self._snapshot(assigned)
         params = self._tree(snapshot)
+        state = jax.tree.map(lambda ref: assigned[id(ref)] if id(ref) in assigned else ref[...], self._state)
 
         def value_fn(params: optax.Params) -> jax.Array:
             return run([site.leaf.raw for site in Sites(params).parameters])[0]
 
         with selecting_in(self._labelled):
-            updates, state = self._tx.update(self._tree(grads), self.state, params, value, value_fn)
+            updates, state = self._tx.update(self._tree(grads), state, params, value, value_fn)
         closure.commit(writes)
+        self._write(state)
         stepped = Sites(optax.apply_updates(params, updates)).parameters
         for site, old, new in zip(self._own, snapshot, stepped, strict=True):
             site.leaf.raw = raw = jnp.where(old.mask, trained(new.leaf), trained(old))  # a sum flushes a subnormal
             if site in self._former and (ref := self._former[site]()) is not None:
                 ref[...] = jax.lax.stop_gradient(raw)
-        self._write(state)
         treedef, others = aux_static
         aux = treedef.unflatten(other if array is None else array for array, other in zip(aux, others, strict=True))
         return (value, aux) if has_aux else value
@@ -200,6 +210,10 @@ class Trainer:
 
 def _by_value(node: object) -> object:
     return by_value(node) if isinstance(node, Param) else node
+
+
+def _is_inexact(x: object) -> bool:
+    return jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact)
 
 
 def _are_equal(a: jax.Ref, b: jax.Ref) -> bool:

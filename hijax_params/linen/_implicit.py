@@ -140,12 +140,32 @@ def _lifted(solve: Pure, fn: Callable[..., object], module: object, args: tuple[
             # Variables are created outside the trace, by the one call that a plain `init` would make.
             created = pure(variables, *args)[1] if module.is_initializing() else None
             present = variables if created is None else _merged(variables, created)
+            before = _by_path(scopes)
             result, updated = solve(functools.partial(pure, present), lambda: _named(make_scopes(present, rngs)), *args)
+            _refuse_assignments(before, _by_path(scopes))
             return result, updated if created is None else created
 
         return lift.pack(inner, (True,), (True,), (True,))(scopes, *args)
 
     return lift_direct_transform(transform, (fn,), module, *args)
+
+
+def _by_path(scopes: object) -> dict[tuple[object, ...], object]:
+    return {
+        (collection, *scope.path, *keys): variable
+        for scope in jax.tree.leaves(scopes)
+        for (collection, *keys), variable in traverse_util.flatten_dict(scope.variables()).items()
+    }
+
+
+def _refuse_assignments(before: dict[tuple[object, ...], object], after: dict[tuple[object, ...], object]) -> None:
+    """The function must assign in the copies of the scopes. What it assigns in the real ones would be overwritten."""
+    for path in after:
+        if after[path] is not before.get(path):
+            raise TypeError(
+                f"`fn` assigns to {'/'.join(map(str, path))!r} through a module or a variable that it closes over, and "
+                "that would be lost. Reach it through the module that `fn` gets as its first argument."
+            )
 
 
 def _named(scopes: object) -> Iterator[tuple[Name, object]]:

@@ -16,6 +16,7 @@ from flax import nnx
 
 from .. import _implicit
 from .._implicit import Arguments, Call, Name, Rule, decorate, named_in
+from .._jax.closure import Closure
 from .._jax.types import T
 from .._trees.sites import Sites
 from ._variable import contents
@@ -32,6 +33,13 @@ class _OnScratch(Generic[T]):
         self._fn, self._module, self.changes_state = fn, module, False
 
     def __call__(self, /, *args: object, **keywords: object) -> T:
+        closure = Closure(lambda: self._on_copy(*args, **keywords))
+        result, writes = closure(closure.read())
+        if not self.changes_state:  # otherwise the call on the real module assigns to the Refs too
+            closure.commit(writes)
+        return result
+
+    def _on_copy(self, /, *args: object, **keywords: object) -> T:
         scratch = _scratch(self._module)
         before, structure = jax.tree.flatten(nnx.state(scratch, graph=True))
         result = self._fn(scratch, *args, **keywords)

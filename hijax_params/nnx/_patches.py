@@ -1,4 +1,4 @@
-"""All that importing the backend changes in Flax: three wrappers, which do nothing for variables without rules.
+"""The functions of Flax that importing the backend wraps. No wrapper does anything for variables without rules.
 
 Flax reaches a variable through the same few methods for opposite purposes, so the variable alone cannot tell loading
 weights from bringing back what a transform changed. Two of the names are private, and the import fails without them.
@@ -11,10 +11,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from flax import nnx
 from flax.nnx import graphlib
 from flax.nnx.variablelib import HijaxVariable
 
+from .._optimizer import OptimizerState
+from .._param import Param, rules_of
+from .._trees import paths as _paths
 from . import _hijax
 from ._assignment import Inner
 from ._variable import CARRYING, Ruled, adopt, contents
@@ -22,6 +26,7 @@ from ._variable import CARRYING, Ruled, adopt, contents
 _stock_update = graphlib._graph_update_dynamic
 _stock_update_from_state = nnx.Variable.update_from_state
 _stock_flatten = graphlib.SplitContext.flatten
+_stock_step = nnx.Optimizer.update
 
 # During one `nnx.update`: by the id of each stock hijax variable that gets rules, the variable to put in its place.
 _SUCCESSORS = contextvars.ContextVar[dict[int, nnx.Variable] | None]("successors", default=None)
@@ -85,6 +90,24 @@ def _flatten(*args: Any, **kwargs: Any) -> object:
         CARRYING.reset(token)
 
 
+def _is_our_state(node: object) -> bool:
+    return isinstance(node, OptimizerState)
+
+
+@functools.wraps(_stock_step)
+def _step(self: nnx.Optimizer, model: object, /, *args: Any, **kwargs: Any) -> Any:
+    """`nnx.Optimizer` gives its transformation bare arrays, so an `hp.optimizer` in it would move held entries."""
+    if any(map(_is_our_state, jax.tree.leaves(self.opt_state, is_leaf=_is_our_state))):
+        for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.All(Ruled, self.wrt), graph=True)):
+            if isinstance(param := contents(variable), Param) and (rules_of(param).frozen or rules_of(param).mask):
+                raise TypeError(
+                    f"{_paths.join(keys)!r} is frozen or masked, but nnx.Optimizer hides that from hp.optimizer. "
+                    "Use hijax_params.nnx.Optimizer(model, tx) in its place."
+                )
+    return _stock_step(self, model, *args, **kwargs)
+
+
 graphlib._graph_update_dynamic = _update
 nnx.Variable.update_from_state = _update_from_state  # type: ignore[method-assign]
 graphlib.SplitContext.flatten = _flatten  # type: ignore[method-assign, assignment]
+nnx.Optimizer.update = _step  # type: ignore[method-assign]

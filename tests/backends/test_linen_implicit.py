@@ -75,3 +75,20 @@ def test_static_arguments_count_from_the_module():
             return fn(self, "sin", x)
 
     assert jax.grad(lambda x: Model().apply({}, x))(0.0) == 1
+
+
+@pytest.mark.parametrize(
+    "call", [hpl.fixed_point, lambda fn, *args: hpl.custom_gradient(fn, jax.vjp)(*args)], ids=["solve", "custom"]
+)
+def test_statistics_that_a_closure_would_lose_are_refused(call):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, is_training):
+            norm = nn.BatchNorm(use_running_average=not is_training)
+            return call(lambda _, z: norm(z) / 2, self, x)
+
+    x = np.ones((2, 1), "f4")
+    variables = jax.eval_shape(lambda: Model().init(jax.random.key(0), x, True))
+    assert jax.eval_shape(lambda v: Model().apply(v, x, False, mutable="batch_stats"), variables)[0].shape == x.shape
+    with pytest.raises(TypeError, match=r"assigns to 'batch_stats/BatchNorm_0/mean'.*first argument"):
+        jax.eval_shape(lambda v: Model().apply(v, x, True, mutable="batch_stats"), variables)

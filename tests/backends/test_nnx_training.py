@@ -262,6 +262,19 @@ def test_the_optimizer_refuses_a_stock_variable_whose_flag_was_not_taken_over():
         hp.optimizer(MOMENTUM).init(Holder(w=nnx.Param(jnp.ones(2), frozen=True)))
 
 
+@pytest.mark.parametrize(
+    ("rule", "around"), [({"mask": [T, F]}, lambda tx: tx), ({"frozen": True}, optax.chain)], ids=["mask", "frozen"]
+)
+def test_the_stock_optimizer_does_not_hide_held_entries_from_ours(rule, around):
+    model = Holder(w=hpx.Param(jnp.ones(2)))
+    optimizer = nnx.Optimizer(model, around(hp.optimizer(MOMENTUM)), wrt=nnx.Param)
+    optimizer.update(model, nnx.state(model))
+    model.w.set_metadata(**rule)
+    with pytest.raises(TypeError, match=r"'w' is frozen or masked.*hijax_params.nnx.Optimizer"):
+        optimizer.update(model, nnx.state(model))
+    close(model.w[...], 0.9)
+
+
 def test_a_failed_update_changes_nothing():
     model = Holder(a=hpx.Param(1.0), b=hpx.Param(1.0))
     optimizer = hpx.Optimizer(model, MOMENTUM)
@@ -336,6 +349,22 @@ class Noisy(nnx.Module):
         result = self.a * z + self.rngs.uniform((2,)) + self.seen
         self.seen[...] += z
         return result
+
+
+@pytest.mark.parametrize("has_other_state", [T, F])
+@pytest.mark.parametrize(
+    "call", [hpx.fixed_point, lambda fn, *args: hpx.custom_gradient(fn, jax.vjp)(*args)], ids=["solve", "custom"]
+)
+def test_an_assignment_to_a_ref_happens_once(call, has_other_state):
+    def counted(model, z):
+        model.in_ref[...] += 1
+        if has_other_state:
+            model.other[...] += model.in_ref[...]
+        return z / 2
+
+    model = Holder(in_ref=hpx.Param(0.0, storage="ref"), other=nnx.BatchStat(jnp.zeros(())))
+    call(counted, model, 0.0)
+    equal([model.in_ref[...], model.other[...]], [1, has_other_state])
 
 
 def test_a_fixed_point_has_one_key_and_advances_the_state_once():

@@ -110,6 +110,11 @@ def test_a_bad_hessian_names_the_parameters_involved(hessian, edge, message):
         hp.covariance(lambda p: quadratic(p, np.array(hessian, float), float(edge)), {"w": np.ones(2), "b": 1.0})
 
 
+def test_a_point_where_the_likelihood_is_undefined_is_refused():
+    with pytest.raises((RuntimeError, ValueError), match="not finite at 'rate'. Check `nll` for NaN"):
+        compiled(lambda p: p["rate"] - 3 * jnp.log(p["rate"]), {"rate": -1.0})
+
+
 def test_singularity_is_judged_at_the_precision_of_the_parameters():
     x = np.linspace(0.1, 1, 50, dtype=np.float32)
     with pytest.raises((RuntimeError, ValueError), match="singular"):

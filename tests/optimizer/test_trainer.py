@@ -327,3 +327,30 @@ def test_a_held_entry_loses_its_momentum_in_a_flattened_state(tx):
         train()
     always, paused = 1 - (1 + 1.5 + 1.75) / 4, 1 - (1 + 1) / 4
     close([p.value for p in params.values()], [[always, always], [always, paused], [paused, paused]])
+
+
+def test_a_float_is_not_truncated_into_a_state_that_began_as_an_integer():
+    w = ref(0.25)
+    trainer = hp.Trainer(optax.inject_hyperparams(optax.adamw)(0.5, weight_decay=0), w)
+    with pytest.raises(TypeError, match=r"hyperparams/weight_decay' began as int32.*Start it as a float"):
+        trainer.state = optax.tree.set(trainer.state, learning_rate=0.25, weight_decay=0.5)
+    assert optax.tree.get(trainer.state, "learning_rate") == 0.5
+
+    summing = optax.GradientTransformation(lambda _: 0, lambda grads, total, _: (grads, total + grads))
+    with pytest.raises(TypeError, match="began as int32"):
+        hp.Trainer(summing, w).step(lambda: w**2)
+    assert w.value == 0.25
+
+
+def test_the_loss_of_a_step_with_momentum_can_be_differentiated():
+    w = ref(1.0)
+    trainer = hp.Trainer(optax.sgd(0.25, momentum=0.5), w)
+    slope = jax.jit(jax.grad(lambda x: trainer.step(lambda: w * x**2)))(2.0)
+    equal([slope, w.value], [4, 0])
+
+
+def test_a_step_goes_on_from_the_momentum_of_a_step_in_its_loss():
+    w = ref(1.0)
+    trainer = hp.Trainer(optax.sgd(0.25, momentum=0.5), w)
+    jax.jit(lambda: trainer.step(lambda: 2 * w + 0 * trainer.step(lambda: w.value)))()
+    equal(w.value, 1 - 0.25 * 1 - 0.25 * (0.5 * 1 + 2))

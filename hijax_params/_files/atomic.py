@@ -55,6 +55,7 @@ def staged(files: dict[Path, Write]) -> Iterator[list[Path]]:
 
 
 def _mode_to_keep(path: Path) -> int | None:
+    """The permissions of the file that is about to be replaced. None if there is none, or only a link."""
     try:
         mode = path.lstat().st_mode
     except FileNotFoundError:
@@ -69,6 +70,7 @@ def hidden_name(path: Path) -> Path:
 
 
 def rename(source: Path, target: Path) -> None:
+    """Rename a file over `target`, and make that last."""
     os.replace(source, target)
     # Syncing the folder makes the new name survive a power cut. Windows and some network file systems cannot do it.
     with contextlib.suppress(OSError):
@@ -80,18 +82,23 @@ def rename(source: Path, target: Path) -> None:
 
 
 def remove(*paths: Path) -> None:
-    """Delete files that no checkpoint needs. One that stays only takes room, so that is no error."""
+    """Delete files that no checkpoint needs. A failure is ignored, because such a file only takes room."""
     for path in paths:
         with contextlib.suppress(OSError):
             path.unlink()
 
 
 def run_once(save: Callable[[], None], paths: Sequence[Path], contents: Sequence[Write]) -> None:
-    """Run `save`, which writes `contents`. Readers begin at one of `paths`.
+    """Run `save` in one process of a job, and return in each once the files are there.
 
-    Of the processes of a job that save the same bytes to the same path, the first writes and the others wait for it.
-    No process waits for one that has not begun, so a program may also save on one process alone, or to a path for each.
-    A process that does not see the files afterwards has a disk of its own, and writes them there.
+    Of the processes that save the same bytes to the same path, the first writes and the others wait for it. No process
+    waits for one that has not begun, so a program may also save on one process alone, or to a path for each. A process
+    that does not see the files afterwards has a disk of its own, and writes them there.
+
+    Args:
+        save: writes the files.
+        paths: the files at which a reader may begin.
+        contents: all that `save` writes, by which the processes recognize the same save.
     """
     try:
         if not distributed.has_peers():
@@ -118,7 +125,7 @@ def run_once(save: Callable[[], None], paths: Sequence[Path], contents: Sequence
 
 
 def _versions(paths: Sequence[Path]) -> str:
-    """What tells these files from those of another save, on every host that sees them."""
+    """The sizes and times of the files, which tell one save from another on every host that sees them."""
     found = {}
     for path in paths:
         with contextlib.suppress(OSError), open(path, "rb") as file:  # opening makes NFS refresh what it has cached

@@ -1,4 +1,4 @@
-"""The errors of reading a file: each names the file, and all that is wrong comes in one list of a readable length."""
+"""The errors of reading a file. Each names the file, and one error lists all that does not fit the tree."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _SHOWN = 20
 
 
 class Mismatch(Exception):
-    """What is wrong at one path."""
+    """The file and the tree disagree at one path. A planner catches this, and goes on to find the other problems."""
 
 
 @contextlib.contextmanager
 def loading(what: str) -> Iterator[None]:
-    """Make each fault of a checkpoint a ValueError that says which checkpoint it is."""
+    """Turn each error of the block into a ValueError that says what was being loaded."""
     try:
         yield
     except (ValueError, TypeError, OverflowError) as error:
@@ -31,7 +31,7 @@ def loading(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def within(file: Path, given: str) -> Iterator[None]:
-    """Name `file` in an error, unless it is the one that the user named."""
+    """Name `file` in the errors of the block, unless it is the path that the user has `given`."""
     try:
         yield
     except ValueError as error:
@@ -49,7 +49,7 @@ def missing(file: Path, what: str) -> FileNotFoundError:
 
 
 def refuse_other_formats(start: bytes) -> None:
-    """Name what is often found in the place of a checkpoint, from its first bytes."""
+    """Raise if these first bytes of a file show a format that is often mistaken for safetensors."""
     if start.startswith(b"version https://"):
         raise ValueError("it is a Git LFS pointer, and not the file that it points to. Run `git lfs pull`.")
     if start.startswith(b"GGUF"):
@@ -59,10 +59,12 @@ def refuse_other_formats(start: bytes) -> None:
 
 
 def listing(heading: str, problems: Sequence[str]) -> str:
+    """The heading, and a line for each of the first problems."""
     return "\n  ".join([f"{heading}:", *_cut(problems)])
 
 
 def some(names: Sequence[str]) -> str:
+    """The first names, quoted, for the middle of a sentence."""
     return ", ".join(_cut([repr(name) for name in names])) or "nothing"
 
 

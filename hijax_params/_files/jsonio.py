@@ -1,4 +1,4 @@
-"""JSON from files, within limits that are checked before it is parsed. A megabyte of `{}` takes 25 once it is."""
+"""Reading JSON from untrusted files. Its size is checked first, as a megabyte of `{}` takes 25 once it is parsed."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def check_size(data: bytes, what: str) -> None:
 
 
 def parse_json(data: bytes | str, what: str) -> Json:
+    """Parse a JSON object, in which no name may occur twice. `what` names it in errors."""
     def unique(pairs: list[tuple[str, Any]]) -> Json:
         fields = dict(pairs)
         if len(fields) != len(pairs):
@@ -56,7 +57,7 @@ def read_json(file: Path, what: str) -> Json:
 
 
 def checked(parsed: object, schema: Any, what: str) -> Any:
-    """`parsed` as an instance of `schema`, a type that msgspec knows."""
+    """Return `parsed` as an instance of `schema`, a type that msgspec knows, or raise that the file is damaged."""
     try:
         return msgspec.convert(parsed, schema)
     except msgspec.ValidationError as error:
@@ -64,5 +65,5 @@ def checked(parsed: object, schema: Any, what: str) -> Any:
 
 
 def json_bytes(content: object) -> bytes:
-    """As transformers and PEFT write their configs."""
+    """JSON in the style in which transformers and PEFT write their configs."""
     return json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"

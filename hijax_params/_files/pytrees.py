@@ -1,4 +1,7 @@
-"""The nodes of a user's tree, as a file sees them: their children, their identity, and whether they are code."""
+"""A user's tree as the files see it: the children of a node, which leaves are shared, and which are code.
+
+A leaf that is neither saved nor refused must hold no weights, or a save would lose them without a word.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ Children = list[tuple[Hashable, Any]]
 
 
 def is_key(key: object) -> bool:
-    """Whether JSON keeps this key of a dict. It turns a tuple into a list, which no key can be."""
+    """Whether this key of a dict survives JSON. A tuple does: it is written as a list, which cannot be a key itself."""
     return all(map(_is_plain_key, key)) if type(key) is tuple else _is_plain_key(key)
 
 
@@ -40,7 +43,7 @@ def branch(node: object) -> walk.Branch | None:
 
 
 def _in_order(node: dict[Hashable, object]) -> walk.Branch:
-    """JAX would sort the keys of a dict, and refuse those that it cannot sort."""
+    """The children of a dict in its own order. JAX would sort the keys, and refuse those that it cannot sort."""
     return walk.Branch(list(node.items()), lambda new: dict(zip(node, new, strict=True)))
 
 
@@ -55,7 +58,7 @@ def leaves(boxed: object, keys: walk.Keys = ()) -> Iterator[tuple[walk.Keys, obj
 
 
 def identity(node: object, content: object) -> Hashable | None:
-    """Equal for the places of one mutable object. None for a value, which has no identity to keep."""
+    """A value that is equal for all places of one mutable object. None for an immutable leaf."""
     if view := view_of(content):
         return view
     if box_for(node):
@@ -63,9 +66,13 @@ def identity(node: object, content: object) -> Hashable | None:
     return id(content) if isinstance(content, Param) or refs_of(content) else None
 
 
-def cell(node: object, content: object) -> int | None:
+def mutable_id(node: object, content: object) -> int | None:
     """The id of the Ref or the framework's variable through which a training step changes a leaf in place."""
     return id(refs_of(content)[0]) if refs_of(content) else id(node) if box_for(node) else None
+
+
+def is_abstract(leaf: object) -> bool:
+    return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(leaf))
 
 
 def is_key_array(leaf: Shaped) -> bool:
@@ -73,7 +80,7 @@ def is_key_array(leaf: Shaped) -> bool:
 
 
 def external_text(leaf: object) -> str | None:
-    """How a checkpoint notes a leaf that is code and not data, and must come from `like`. None for any other."""
+    """The text that a manifest has for a leaf that is code, and must come from `like`. None for any other leaf."""
     if isinstance(leaf, enum.Enum):
         return f"{type(leaf).__name__}.{leaf.name}"
     if isinstance(leaf, np.dtype):
@@ -82,7 +89,7 @@ def external_text(leaf: object) -> str | None:
 
 
 def _is_function(leaf: object) -> bool:
-    """An object that can be called is not one if it has state, which would then be lost."""
+    """Whether `leaf` is a function. A callable object with state is not, because that state would be lost."""
     if not callable(leaf):
         return False
     if hasattr(leaf, "__name__") or isinstance(leaf, functools.partial):
@@ -92,7 +99,7 @@ def _is_function(leaf: object) -> bool:
 
 
 def refuse_hidden_weights(leaf: object) -> None:
-    """A leaf that is not a pytree may still lead to weights, which no file would hold."""
+    """Raise if `leaf` is an object or a function that refers to weights, which no file would hold."""
     if isinstance(leaf, (Param, *ARRAYS, *NUMBERS)) or refs_of(leaf) or box_for(leaf):
         return
     if _holds_weights(leaf, {}):

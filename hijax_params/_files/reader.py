@@ -29,17 +29,17 @@ _URL = re.compile(r"[A-Za-z][\w+.:-]+:[/\\]")  # pathlib leaves one slash of `gs
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class OpenFiles:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]  # of the file, or of the first shard
-    files: list[Path]  # the file, or the index and its shards
-    stream: BinaryIO  # of the first of them
+    paths: list[Path]  # the file, or the index and its shards
+    stream: BinaryIO  # of the first of `paths`
 
     @property
     def is_current(self) -> bool:
-        """False once another save has replaced it."""
+        """False once another save has replaced the file or the index."""
         try:
-            return os.path.samestat(os.fstat(self.stream.fileno()), os.stat(self.files[0]))
+            return os.path.samestat(os.fstat(self.stream.fileno()), os.stat(self.paths[0]))
         except FileNotFoundError:
             return False
 
@@ -49,6 +49,7 @@ def is_path(source: object) -> bool:
 
 
 def local_path(path: PathLike) -> str:
+    """The path as text, with `~` expanded. A URL is refused."""
     if _URL.match(text := os.fsdecode(path)):
         raise ValueError(
             f"{text!r} is a URL, and only local paths can be read and written. Use a path on a mounted bucket, or a "
@@ -58,6 +59,7 @@ def local_path(path: PathLike) -> str:
 
 
 def checked_path(path: PathLike, call: str) -> str:
+    """As `local_path`, with an error for swapped arguments that shows the right `call`."""
     if not is_path(path):
         order = "last" if "(tree" in call else "first"
         raise TypeError(f"the path is a {type(path).__name__}. The file's name comes {order}: hp.{call}.")
@@ -65,18 +67,18 @@ def checked_path(path: PathLike, call: str) -> str:
 
 
 @contextlib.contextmanager
-def opened(path: str, given: str | None = None) -> Iterator[Source]:
-    """Open one whole save. `given` is what the user named, if that is not `path`."""
+def opened(path: str, given: str | None = None) -> Iterator[OpenFiles]:
+    """Open the files of one save, and never a mixture of two. `given` is the path that the user passed, if another."""
     for remaining in reversed(range(ATTEMPTS)):
         with contextlib.ExitStack() as stack:
             try:
-                source = _open(_located(Path(path)), given or path, stack)
+                files = _open(_located(Path(path)), given or path, stack)
             except FileNotFoundError:  # a save may have just deleted the shards of the index that was read
                 if not remaining:
                     raise
                 continue
-            if len(source.files) == 1 or source.is_current:
-                yield source
+            if len(files.paths) == 1 or files.is_current:
+                yield files
                 return
     raise keeps_changing()
 
@@ -85,11 +87,11 @@ def keeps_changing() -> ValueError:
     return ValueError(f"another process replaced it while it was being opened, {ATTEMPTS} times. Try again.")
 
 
-def _open(file: Path, given: str, stack: contextlib.ExitStack) -> Source:
+def _open(file: Path, given: str, stack: contextlib.ExitStack) -> OpenFiles:
     stream = stack.enter_context(open(file, "rb"))  # noqa: SIM115
     with within(file, given):
         if file.suffix.lower() != ".json" or safetensors.could_be_one(stream):
-            return Source(*safetensors.read(stream), [file], stream)
+            return OpenFiles(*safetensors.read(stream), [file], stream)
         homes = weight_map(file)
     shards, metadata = {}, []
     for shard in dict.fromkeys(homes.values()):
@@ -102,11 +104,11 @@ def _open(file: Path, given: str, stack: contextlib.ExitStack) -> Source:
     # As in transformers, a tensor that the index leaves out is there all the same.
     tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
     tensors |= {name: shards[shard][name] for name, shard in homes.items()}
-    return Source(tensors, metadata[0], [file, *shards], stream)
+    return OpenFiles(tensors, metadata[0], [file, *shards], stream)
 
 
 def _located(path: Path) -> Path:
-    """The file or index to read. As in transformers, a single file goes before an index."""
+    """The file or index to read. As in transformers, a single file is preferred to an index."""
     is_folder = path.is_dir()
     file = path / MODEL if is_folder else path
     for candidate in (file, index_for(file)):

@@ -57,7 +57,7 @@ def check_shape(name: str, shape: Sequence[int]) -> Shape:
 
 
 def stored_as(dtype: str, shape: Shape) -> tuple[str, Shape]:
-    """A dtype that safetensors has, and a shape, for the same bytes."""
+    """The dtype and shape under which these bytes are stored. They differ where safetensors lacks the dtype."""
     if dtype == "complex128":
         return "float64", (*shape, 2)
     return dtype if dtype in _CODES and (dtype != _F4 or is_packed(dtype, shape)) else "uint8", shape
@@ -82,6 +82,7 @@ def stored_bytes(dtype: str, shape: Shape) -> int:
 
 def write(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     # The widest dtypes go first, which aligns every tensor for readers that map the file into memory.
+    """Write a whole file, fetching one tensor at a time."""
     names = sorted(tensors, key=lambda name: -DTYPES[tensors[name].dtype].itemsize)
     header: dict[str, Any] = {METADATA: FORMAT | dict(metadata)}
     end = 0
@@ -113,7 +114,7 @@ def could_be_one(file: BinaryIO) -> bool:
 
 
 def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Check the header against the file's size. The tensors can be fetched for as long as the file is open."""
+    """Return the tensors and the metadata, once the header fits the file's size. Fetching needs the file open."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     prefix = file.read(200)
@@ -158,6 +159,7 @@ def read(file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def readable(name: str, tensor: Tensor) -> Tensor:
+    """Return `tensor`, or raise if JAX has no dtype for it."""
     if tensor.dtype.startswith(("'", '"')):
         raise ValueError(
             f"{name!r} has the dtype {tensor.dtype}, which is not one of {', '.join(_DTYPE_OF)}. "

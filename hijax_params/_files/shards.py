@@ -60,7 +60,7 @@ def write(file: Path, tensors: Tensors, metadata: Mapping[str, str], max_bytes: 
         with atomic.staged({file: contents[0]}) as (temporary,):
             earlier = _own_shards(file)
             atomic.rename(temporary, file)
-        with contextlib.suppress(OSError):  # the file goes before an index, so the save has succeeded
+        with contextlib.suppress(OSError):  # readers prefer the file to an index, so the save has succeeded
             if _retire(index_for(file), successor=file):
                 atomic.remove(*earlier)
 
@@ -68,7 +68,7 @@ def write(file: Path, tensors: Tensors, metadata: Mapping[str, str], max_bytes: 
 
 
 def _split(tensors: Tensors, max_bytes: float) -> list[dict[str, Tensor]]:
-    """A tensor that exceeds the limit has a shard to itself."""
+    """Group the tensors into shards, in order. A tensor that exceeds the limit has a shard to itself."""
     groups: list[dict[str, Tensor]] = []
     room = -1.0
     for name, tensor in tensors.items():
@@ -102,12 +102,16 @@ def _write_shards(file: Path, groups: Sequence[Tensors], contents: Sequence[atom
             atomic.remove(*set(paths) - _own_shards(file))
             raise
     atomic.remove(*earlier - set(paths))
-    if os.path.lexists(file):  # it goes before an index, so this is the step that switches readers
+    if os.path.lexists(file):  # readers prefer it to an index, so this is the step that switches them
         _retire(file, successor=index)
 
 
 def _reserve(paths: Sequence[Path], file: Path) -> bool:
-    """Create `paths` as empty files, if none exists and there is no checkpoint at `file`. Returns whether it did."""
+    """Claim the usual names of the shards by creating them as empty files, and return whether that succeeded.
+
+    Only the first save into a folder may have those names. In a later one, a reader could take them for the earlier
+    shards.
+    """
 
     def is_first() -> bool:
         return not (os.path.lexists(file) or os.path.lexists(index_for(file)))
@@ -135,10 +139,10 @@ def _own_shards(file: Path) -> set[Path]:
 
 
 def _retire(path: Path, successor: Path) -> bool:
-    """Delete an index that a single file has replaced, or the reverse. Returns whether it did.
+    """Delete an index that a single file has replaced, or the reverse, and return whether it was deleted.
 
-    Another writer may be doing the reverse just now. So each moves its victim aside before it looks for the successor:
-    at least one of the two then finds that missing, and puts its victim back.
+    Another writer may be deleting `successor` in favour of `path` just now. So each writer first moves its file aside,
+    and then looks for the successor. At least one of the two finds it missing, and puts its file back.
     """
     aside = atomic.hidden_name(path)
     try:

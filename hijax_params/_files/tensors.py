@@ -1,6 +1,6 @@
-"""Tensors: arrays whose numbers are fetched when their turn comes, and the moves between host and devices.
+"""Tensors, whose numbers are fetched only when they are needed, and copying arrays to the host.
 
-No move changes a dtype, and none leaves a second copy behind.
+Nothing here changes a dtype or leaves a second copy of an array behind.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable
 
@@ -41,28 +42,41 @@ _ALIGNMENT = 64  # JAX's CPU backend adopts a buffer that is aligned so, and cop
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
+    """An array in a file or on its way to one.
+
+    Attributes:
+        fetch: reads or computes the numbers. A loader may keep a writeable NumPy result without copying it.
+        is_weakly_typed: the tensor loads into any dtype without `cast`, as a Python number does.
+        is_merged: the tensor is known to include an adapter's change.
+    """
     dtype: str
     shape: Shape
-    fetch: Callable[[], Array]  # when loading, a NumPy result that is writeable is the caller's to keep
-    is_weakly_typed: bool = False  # its dtype says little, as that of a Python number does
-    is_merged: bool = False  # it is known to include the change that an adapter made
+    fetch: Callable[[], Array]
+    is_weakly_typed: bool = False
+    is_merged: bool = False
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
-def text(dtype: object, shape: Shape) -> str:
+def tensor_of(array: Array, **options: bool) -> Tensor:
+    return Tensor(array.dtype.name, array.shape, lambda: array, **options)
+
+
+def type_text(dtype: object, shape: Shape) -> str:
     return f"{dtype}{list(shape)}"
 
 
 def new_array(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """An uninitialized host array that JAX can adopt without a copy."""
     count = math.prod(shape) * dtype.itemsize
     buffer = np.empty(count + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -buffer.__array_interface__["data"][0] % _ALIGNMENT)
 
 
 def require_numbers(leaf: T) -> T:
+    """Return `leaf`, or raise if it has no numbers that could be saved."""
     if isinstance(leaf, Tracer):
         raise TypeError("the value is traced. Save outside jit, grad and other transforms.")
     if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -105,8 +119,13 @@ def check_range(array: Array, dtype: np.dtype) -> Array:
 
 
 def _largest(dtype: np.dtype) -> float:
-    """Infinite for integers, whose size says nothing of what fits: their entries are always looked at."""
+    """The largest finite number. It is infinite for integers, so that `check_range` always reads their entries."""
     return float(jnp.finfo(dtype).max) if jnp.issubdtype(dtype, jnp.inexact) else math.inf
+
+
+def digest(array: np.ndarray) -> str:
+    """The SHA-256 of the bytes of an array in C order, in hex."""
+    return hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -130,48 +149,5 @@ def _from_device(shard: jax.Shard) -> np.ndarray:
 
 
 def fits_jax(dtype: str) -> bool:
+    """False for a 64-bit dtype while `jax_enable_x64` is off."""
     return dtype not in DTYPES or jax.dtypes.canonicalize_dtype(DTYPES[dtype]) == DTYPES[dtype]
-
-
-def sharding_of(like: object) -> Sharding | None:
-    """Where an array that stands in for `like` must go, or None if it is free to follow the computation."""
-    like = stand_in(like) if isinstance(like, Param) else like
-    if isinstance(like, Tracer | jax.Array):
-        return like.sharding if not isinstance(like, Tracer) and like.committed else None
-    sharding = getattr(like, "sharding", None)
-    if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
-        mesh = jax.sharding.get_mesh()  # `eval_shape` knows the axes but not the devices
-        return None if mesh.empty or sharding.mesh.empty else jax.NamedSharding(mesh, sharding.spec)
-    return sharding
-
-
-def to_device(array: Array, sharding: Sharding | None) -> jax.Array:
-    placed = jax.device_put(array, sharding)
-    if isinstance(placed, Tracer):
-        return placed
-    # On a CPU it borrows NumPy's memory, which cannot be donated: the first step would copy the whole model.
-    is_large = isinstance(array, np.ndarray) and array.nbytes > 2**20
-    if is_large and [device.platform for device in placed.devices()] == ["cpu"]:  # shards would all be copied at once
-        placed = jax.device_put(placed, may_alias=False)
-    return placed.block_until_ready()  # waiting frees each host buffer before the next one is read
-
-
-class Mover:
-    """`to_device` for the tensors of one load.
-
-    For a small array `jax.device_put` takes five times as long as a call of a compiled identity. Compiling one takes as
-    long as a hundred puts, so it is done once that many of one shape have come.
-    """
-
-    def __init__(self) -> None:
-        self._counts = collections.Counter[tuple[Shape, np.dtype]]()
-
-    def __call__(self, array: Array, sharding: Sharding | None) -> jax.Array:
-        if sharding is None and isinstance(array, np.ndarray) and array.nbytes <= 2**14:
-            self._counts[array.shape, array.dtype] += 1
-            if self._counts[array.shape, array.dtype] > 100 and jax.sharding.get_abstract_mesh().empty:
-                return _identity(array)
-        return to_device(array, sharding)
-
-
-_identity = jax.jit(lambda array: array)

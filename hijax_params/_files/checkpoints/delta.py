@@ -1,12 +1,13 @@
-"""Deltas: each tensor as a patch over its namesake in the base or over a constant, wherever that is smaller.
+"""Deltas: checkpoints that store each tensor as a patch, over a tensor of the base or over a constant.
 
-Only numbers are compared, and never rules, so what trained and was frozen later is kept. A constant serves for masks,
-and for optimizer state that is zero where entries are held.
+A tensor is stored whole wherever that is smaller. Only numbers are compared, and never rules, so a weight that trained
+and was frozen later is kept. A constant serves for masks, and for optimizer state that is zero where entries are held.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import math
 import os
@@ -30,11 +31,11 @@ _SMALL = 128  # in bytes: a constant is not worth a search in a tensor of this s
 _MAX_GROWTH, _MAX_EXTRA_BYTES = 16, 64 * 2**30
 
 
-def against(base: Base, checkpoint: Checkpoint) -> Checkpoint:
-    """The delta of `checkpoint`, whose nodes it takes over."""
+def make_delta(base: Base, checkpoint: Checkpoint) -> Checkpoint:
+    """The delta of `checkpoint` against `base`. The nodes of `checkpoint` are changed and reused."""
     whole = dict(checkpoint.tensors)
     for node in manifest.nodes(checkpoint.tree):
-        if "name" in node.get("constraint", ()):  # it is built in, so the value follows from the raw numbers
+        if "name" in node.get("constraint", ()):  # a built-in constraint gives the value from the raw numbers
             del whole[node["tensor"]]
             node["tensor"] = node["raw"]
     numbers = set(checkpoint.number_names())
@@ -42,11 +43,11 @@ def against(base: Base, checkpoint: Checkpoint) -> Checkpoint:
     patched: dict[str, Node] = {}
     used: dict[tuple[str, str], int] = {}  # the place of each of the base's tensors in the delta's list
     for name, tensor in whole.items():
-        namesake = base.namesake(name, tensor) if name in numbers else None
-        if namesake is not None:  # even if all of it has changed, it tells this base from another
-            used.setdefault((namesake, tensor.dtype), len(used))
+        counterpart = base.counterpart(name, tensor) if name in numbers else None
+        if counterpart is not None:  # it is recorded even if all of it has changed, so that another base is noticed
+            used.setdefault((counterpart, tensor.dtype), len(used))
         with _paths.at(name):
-            smallest = _smallest(to_host(tensor.fetch()), base, namesake)
+            smallest = _smallest(to_host(tensor.fetch()), base, counterpart)
         if smallest is None:
             stored[name] = tensor
             continue
@@ -61,10 +62,10 @@ def against(base: Base, checkpoint: Checkpoint) -> Checkpoint:
     return Checkpoint(checkpoint.tree, stored, patched, {"name": base.label, "tensors": records})
 
 
-def _smallest(array: np.ndarray, base: Base, namesake: str | None) -> tuple[str | bytes, Patch] | None:
-    """The name or the constant over which `array` is smallest, with its patch. None if it is smallest as it is."""
+def _smallest(array: np.ndarray, base: Base, counterpart: str | None) -> tuple[str | bytes, Patch] | None:
+    """The smallest patch for `array`, with the name or the constant that it is over. None if no patch saves room."""
     best, size = None, array.nbytes
-    for over in (namesake, delta_patch.common_entry(array) if array.nbytes > _SMALL else None):
+    for over in (counterpart, delta_patch.common_entry(array) if array.nbytes > _SMALL else None):
         if over is None or not size:
             continue
         reference = _reference(over, array.dtype.name, base)
@@ -101,52 +102,50 @@ def _check_growth(patched: Mapping[str, Node], base: Base | None) -> None:
 
 
 def safe_to_replace(path: Path, base: Base) -> Base:
-    """`base`, without any tensor that would be lost if a delta replaced what is at `path`.
+    """Return the part of `base` that outlasts a delta's replacing `path`, or raise if the file there may be the base.
 
-    A base that is a tree does not say where its numbers came from, so they may have come from there.
+    A base that is a tree does not say where its numbers came from, so they may have come from `path`.
     """
     present = [file for file in (path, shards.index_for(path)) if file.is_file()]  # a file would hide the index
     if any(file.samefile(other) for file in base.files for other in present):
         raise ValueError(f"{str(path)!r} is the base, without which the new file could not be read. Pass another path.")
-    if base.files or not present:
+    if base.files or not present or not present[0].stat().st_size:  # `tempfile.mkstemp` makes an empty file
         return base
-    try:
-        with reader.opened(os.fspath(present[0])) as source:
-            if (earlier := manifest.of_source(source)) and earlier.base is not None:
-                kept = {name: base.tensors[name] for name in base.tensors.keys() - _taken_from(earlier, base)}
-                return Base(kept, [], None)
-    except ValueError:  # it is no checkpoint that can be read, such as the empty file of `tempfile.mkstemp`
-        return base
+    # A file that cannot be read here may still be the base: a pickle, or a checkpoint of a newer release.
+    with contextlib.suppress(ValueError), reader.opened(os.fspath(present[0])) as files:
+        if (earlier := manifest.from_files(files)) and earlier.base is not None:
+            only_there = _taken_from(earlier, base)
+            return Base({name: x for name, x in base.tensors.items() if name not in only_there}, [], None)
     raise ValueError(
-        f"{str(path)!r} is a whole checkpoint, which may be the only copy of the base that the new file needs. "
+        f"{str(path)!r} is not a delta, so it may be the only copy of the base that the new file needs. "
         "Pass another path, pass the path of the base as base=, or delete the file first."
     )
 
 
 def _taken_from(delta: Checkpoint, base: Base) -> set[str]:
-    """The tensors of `base` that have numbers which `delta` holds, as the tree that was loaded from it does."""
+    """The names of the tensors of `base` whose numbers come from `delta`, as in a tree that was loaded from it."""
     taken = set()
     for name in delta.number_names():
         entry = delta.patched.get(name)
         tensor = delta.tensors[name] if entry is None else _patched(delta, entry, None, base)
-        namesake = base.namesake(name, tensor)
-        if namesake is None or base.tensors[namesake].shape != tensor.shape:
+        counterpart = base.counterpart(name, tensor)
+        if counterpart is None or base.tensors[counterpart].shape != tensor.shape:
             continue
         if entry is not None and isinstance(entry["over"], int):
             assert delta.base is not None
-            if base.record(namesake, tensor.dtype)["sha256"] == delta.base["tensors"][entry["over"]]["sha256"]:
-                continue  # it is the earlier delta's base
-            tensor = _patched(delta, entry, namesake, base)  # which changes nothing if it has that patch already
+            if base.record(counterpart, tensor.dtype)["sha256"] == delta.base["tensors"][entry["over"]]["sha256"]:
+                continue  # this tensor is still that of the earlier delta's base
+            tensor = _patched(delta, entry, counterpart, base)  # equal to the base's if that has the patch already
             if "at" not in entry:
                 continue
         if np.array_equal(
-            delta_patch.bits(to_host(tensor.fetch())), delta_patch.bits(base.read(namesake, tensor.dtype))
+            delta_patch.bits(to_host(tensor.fetch())), delta_patch.bits(base.read(counterpart, tensor.dtype))
         ):
-            taken.add(namesake)
+            taken.add(counterpart)
     return taken
 
 
-def applied(delta: Checkpoint, base: Base | None) -> Checkpoint:
+def apply_delta(delta: Checkpoint, base: Base | None) -> Checkpoint:
     """The whole checkpoint. The base is checked now, and each tensor is put together when it is fetched."""
     assert delta.base is not None
     needed = {entry["over"] for entry in delta.patched.values() if isinstance(entry["over"], int)}

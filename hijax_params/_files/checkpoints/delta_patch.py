@@ -28,12 +28,15 @@ class Patch:
 
 
 def bits(array: np.ndarray) -> np.ndarray:
-    """A view in which NaN equals itself and -0 is not 0."""
+    """A view of the entries as bits, in which NaN equals itself and -0 is not 0."""
     return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
 
 
 def common_entry(array: np.ndarray) -> bytes | None:
-    """The entry that fills a quarter of a sample of `array`, if one does. The golden ratio avoids any period."""
+    """The bytes of the entry that fills a quarter of a sample of `array`, or None if no entry does.
+
+    The sample steps by the golden ratio, so that it follows no period of the array.
+    """
     places = (np.arange(_SAMPLES) * 0.6180339887498949 % 1 * array.size).astype(np.int64)
     entries = bits(array).reshape(-1)[places].view(f"V{array.itemsize}").tolist()
     ((entry, count),) = collections.Counter(entries).most_common(1)
@@ -41,7 +44,7 @@ def common_entry(array: np.ndarray) -> bytes | None:
 
 
 def between(array: np.ndarray, reference: np.ndarray) -> Patch:
-    """`reference` has the shape of `array`, or is one entry."""
+    """The smallest patch that makes `array` from `reference`, which has the same shape or is one entry."""
     changed, best = np.atleast_1d(bits(array) != bits(reference)), None
     if not changed.any():
         return Patch(np.zeros(0, np.uint32), (0,), 0)
@@ -69,6 +72,7 @@ def _are_alike(array: np.ndarray, chosen: np.ndarray) -> bool:
 
 
 def rows_of(array: np.ndarray, patch: Patch) -> np.ndarray:
+    """The rows of `array` that `patch` stores."""
     table = array.reshape(-1, *patch.shape[1:])
     chosen = _chosen(patch.at, len(table))
     return table[chosen] if patch.shape[0] > 1 else table[[chosen.argmax() if chosen.dtype == bool else chosen[0]]]
@@ -85,6 +89,7 @@ def resized(reference: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def apply(array: np.ndarray, at: np.ndarray, rows: np.ndarray) -> None:
+    """Write the rows of a patch into `array`, after checking that they fit it."""
     row, depth = rows.shape[1:], array.ndim - rows.ndim + 1
     if rows.dtype != array.dtype or not (rows.ndim and array.size and depth >= 0 and array.shape[depth:] == row):
         raise damaged("the rows of a patch are not those of its tensor")
@@ -102,4 +107,5 @@ def apply(array: np.ndarray, at: np.ndarray, rows: np.ndarray) -> None:
 
 
 def _chosen(at: np.ndarray, count: int) -> np.ndarray:
+    """An index for `count` rows, from either form of `Patch.at`."""
     return np.unpackbits(at, count=count).view(bool) if at.itemsize == 1 else at

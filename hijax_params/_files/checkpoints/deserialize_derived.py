@@ -1,4 +1,4 @@
-"""Restoring a Derived: its function, and what each of its parts takes from `like`.
+"""Loading a Derived from a checkpoint: its function, and what each of its parts takes from `like`.
 
 The checkpoint decides what is derived, as it decides the rules. So `like` may have a plain weight in its place.
 """
@@ -15,14 +15,14 @@ from ..._rules import formula
 from ..._trees.sites import Sites
 from .. import pytrees
 from ..errors import Mismatch
-from ..tensors import DTYPES, Tensor, sharding_of, text
+from ..loader import sharding_of
+from ..tensors import DTYPES, Tensor, type_text
 from . import manifest
-from .deserialize_array import NO_LIKE
-from .manifest import Node
+from .manifest import NO_LIKE, Node
 
 
-def planned(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formula.Function, dict[str, object]]:
-    """The function, and the `like` of each part."""
+def function_and_templates(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formula.Function, dict[str, object]]:
+    """The function of the saved Derived, and the template of each part. It raises `Mismatch` if `like` does not fit."""
     if node["kind"] != "derived":
         raise Mismatch("only `like` has a derived parameter here. To put plain weights into one, use hp.load_weights")
     fn, parts = _function(node, like), dict(manifest.children(node))
@@ -44,7 +44,7 @@ def planned(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formu
     saved, given = with_parts(fn, types), Param(like) if isinstance(like, float) else like
     if (saved.shape, saved.dtype) != (given.shape, given.dtype):
         raise Mismatch(
-            f"{text(saved.dtype, saved.shape)} in the checkpoint, {text(given.dtype, given.shape)} in `like`"
+            f"{type_text(saved.dtype, saved.shape)} in the checkpoint, {type_text(given.dtype, given.shape)} in `like`"
         )
 
     def template(name: str) -> object:
@@ -66,6 +66,7 @@ def _function(node: Node, like: object) -> formula.Function:
 
 
 def _abstract(node: Node, tensors: Mapping[str, Tensor]) -> Derived | jax.ShapeDtypeStruct:
+    """The shape and dtype of a saved part."""
     if node["kind"] == "derived":
         parts = {name: _abstract(part, tensors) for name, part in manifest.children(node)}
         return with_parts(_function(node, None), parts)

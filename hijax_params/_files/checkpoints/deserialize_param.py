@@ -1,4 +1,4 @@
-"""Restoring one Param: its rules are decoded and checked now, and its numbers are read later."""
+"""Loading a Param from a checkpoint. Its rules are decoded and checked first, and its numbers are read later."""
 
 from __future__ import annotations
 
@@ -20,70 +20,79 @@ from ..._rules.rules import Rules
 from ..._storage import storage_for
 from ...constraints import Constraint
 from ..errors import Mismatch, damaged
-from ..tensors import Mover, Tensor, sharding_of
+from ..loader import Build, Loader, sharding_of
+from ..tensors import Tensor
+from .deserialize_array import require_jax_dtype
 from .manifest import Node
 
 
 class ParamPlanner:
-    def __init__(self, tensors: Mapping[str, Tensor], edits: Edits, to_device: Mover) -> None:
-        self.tensors, self.edits, self.to_device = tensors, edits, to_device
-        self._values: dict[int, Param] = {}
-        self._flags: dict[int, Param] = {}
-        self._valid: set[Rules] = set()
+    def __init__(self, tensors: Mapping[str, Tensor], loader: Loader) -> None:
+        self.tensors, self.loader = tensors, loader
+        self._values: dict[int, Param] = {}  # the first Param with each number in `shared_value`
+        self._flags: dict[int, Param] = {}  # the same for `shared_flag`
+        self._checked: set[Rules] = set()
 
     def fetch(self, name: str) -> np.ndarray:
         return np.asarray(self.tensors[name].fetch())
 
-    def plan(self, node: Node, like: Any) -> Callable[[], Param]:
+    def plan(self, node: Node, like: Any) -> Build:
+        """`node` may also be a bare array, which becomes a Param with no rules where `like` has a Param."""
         tensor, value = self.tensors[node["raw" if "raw" in node else "tensor"]], self.tensors[node["tensor"]]
         if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
             raise damaged("a value and its raw numbers differ in shape or dtype")
+        if node.get("form") != "python":
+            require_jax_dtype(tensor)
         rules = self._rules(node, like)
         if refs_of(like):
             _require_same_static_rules(rules, like)
         return functools.partial(self._build, node, like, rules, tensor)
 
     def _rules(self, node: Node, like: Any) -> Rules:
-        """All but the mask, which has yet to be read."""
+        """The saved rules, with the user's own functions and class from `like`. The mask is read later."""
         if "type" in node and not isinstance(like, Param):
             raise Mismatch(f"a checkpoint holds no classes, so this {node['type']} needs like= with one here")
         own = {kind: _own_function(kind, name, like) for kind, name in encoding.own_functions(node).items()}
         rules = encoding.decode(node | {"mask": None}, (), self.fetch, **own)
-        if rules not in self._valid:
+        if rules not in self._checked:
             checked_rules(**{name: option for name, option in rules.options().items() if name != "mask"})
-            self._valid.add(rules)
+            self._checked.add(rules)
         subclass = rules_of(like).subclass
         return rules if subclass is None else rules.replace(subclass=subclass)
 
     def _build(self, node: Node, like: Any, rules: Rules, tensor: Tensor) -> Param:
         is_number = node.get("form") == "python"
-        raw = self.to_device(tensor.fetch().astype(like.dtype) if is_number else tensor.fetch(), sharding_of(like))
+        raw = self.loader.to_device(tensor.fetch().astype(like.dtype) if is_number else tensor.fetch(), sharding_of(like))
         raw = as_array(raw)
         mask: Any = self.tensors[node["mask"]].fetch() if "mask" in node else None
         mask_for = tuple(node.get("mask_for", raw.shape))
         if rules.constraint is not None and node["raw"] != node["tensor"]:
-            saved = self.to_device(self.tensors[node["tensor"]].fetch(), sharding_of(raw))
-            raw = _agreeing_with(saved, raw, rules)
+            saved = self.loader.to_device(self.tensors[node["tensor"]].fetch(), sharding_of(raw))
+            raw = _with_outside_edits(saved, raw, rules)
             del saved
         if mask is not None and rules.dynamic_mask and mask.shape == raw.shape:
-            mask = self.to_device(mask, sharding_of(raw))
+            mask = self.loader.to_device(mask, sharding_of(raw))
         if refs_of(like):
             mask = None if mask is None else as_booleans(mask, raw.shape)
-            return self.edits.put(like, raw, frozen=rules.frozen, mask=mask)
-        param = _made(raw, rules, mask, mask_for)
+            return self.loader.edits.put(like, raw, frozen=rules.frozen, mask=mask)
+        param = _new_param(raw, rules, mask, mask_for)
         if rules.dynamic_mask and mask is None and not refs_of(param):
             param = without_mask(param)
         if node.get("pruned"):
             note_pruned(param)
         if "shared_value" in node:
-            first = self._values.setdefault(node["shared_value"], param)
-            flagged = self._flags.setdefault(node["shared_flag"], param) if "shared_flag" in node else param
-            if len({(x.shape, x.dtype, x.storage) for x in (first, flagged, param)}) > 1 or not refs_of(param):
-                raise damaged("Params that share a value differ in shape, dtype or storage")
-            param = from_leaves(rules_of(param), (refs_of(first)[0], *refs_of(flagged)[1:]))
+            param = self._with_shared_refs(node, param)
         # Waiting frees the temporary arrays. A Ref can only be waited for by reading it.
         jax.block_until_ready(param.frozen if refs_of(param) else param)
         return param
+
+    def _with_shared_refs(self, node: Node, param: Param) -> Param:
+        """`param` with the Refs of the Params that were loaded before it, and that it shared them with when saved."""
+        first = self._values.setdefault(node["shared_value"], param)
+        flagged = self._flags.setdefault(node["shared_flag"], param) if "shared_flag" in node else param
+        if len({(x.shape, x.dtype, x.storage) for x in (first, flagged, param)}) > 1 or not refs_of(param):
+            raise damaged("Params that share a value differ in shape, dtype or storage")
+        return from_leaves(rules_of(param), (refs_of(first)[0], *refs_of(flagged)[1:]))
 
 
 def _require_same_static_rules(rules: Rules, like: object) -> None:
@@ -108,19 +117,19 @@ def _own_function(kind: str, name: str, like: object) -> object:
     return function
 
 
-def _made(raw: jax.Array, rules: Rules, mask: Booleans | None, mask_for: Shape) -> Param:
+def _new_param(raw: jax.Array, rules: Rules, mask: Booleans | None, mask_for: Shape) -> Param:
     """A Param whose static mask was made for the shape `mask_for`, which `vmap` or `scan` may have changed since."""
     if mask is None or mask_for == raw.shape:
         leaves, rules = storage_for(rules).pack(raw, rules, mask)
         return from_leaves(rules, leaves)
     if raw.ndim > len(mask_for) and raw.shape[raw.ndim - len(mask_for) :] == mask_for:
-        return jax.vmap(lambda raw: _made(raw, rules, mask, mask_for))(raw)
-    unmasked = _made(raw, rules, None, raw.shape)
+        return jax.vmap(lambda raw: _new_param(raw, rules, mask, mask_for))(raw)
+    unmasked = _new_param(raw, rules, None, raw.shape)
     return from_leaves(rules_of(unmasked).replace(mask=StaticMask.of(mask, mask_for)), (unmasked.raw,))
 
 
-def _agreeing_with(saved: jax.Array, raw: jax.Array, rules: Rules) -> jax.Array:
-    """`raw`, changed wherever it does not give the saved value, which is what other tools see and edit."""
+def _with_outside_edits(saved: jax.Array, raw: jax.Array, rules: Rules) -> jax.Array:
+    """`raw`, changed wherever it does not give the `saved` value, which other tools see and may have edited."""
     constraint = rules.constraint
     assert constraint is not None
     if not _any_disagree(saved, raw, constraint):
@@ -136,7 +145,7 @@ def _agreeing_with(saved: jax.Array, raw: jax.Array, rules: Rules) -> jax.Array:
 
 
 def _disagree(saved: jax.Array, raw: jax.Array, constraint: Constraint) -> jax.Array:
-    """Where the two differ by more than another device's rounding, of the value or of the raw number."""
+    """Where `raw` and the `saved` value differ by more than the rounding of another device."""
     eps = float(jnp.finfo(raw.dtype).eps)
     tolerance = 2 * eps if raw.dtype.itemsize < 4 else 16 * eps
     if not isinstance(constraint, builtin.Builtin):  # nothing is known of its precision

@@ -19,9 +19,9 @@ from ..._trees.paths import join
 from ..._trees.walk import Keys
 from ..errors import damaged
 from ..jsonio import Json, checked, parse_json
-from ..reader import Source
+from ..reader import OpenFiles
 from ..safetensors import Count, Sizes, check_shape, reinterpreted
-from ..tensors import DTYPES, Tensor, text
+from ..tensors import DTYPES, Tensor, type_text
 
 VERSION = 3
 KEY = "hijax_params"  # of the manifest, in a file's metadata
@@ -30,17 +30,31 @@ OPTIMIZER_PARTS = ("inner", "clocks", "was_trainable")
 
 Node = Json
 
+NO_LIKE: Any = object()  # the template of a node that has none. None cannot mean that, since it is a tree too
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A manifest with its tensors.
+
+    Attributes:
+        tree: the root node.
+        tensors: the tensors that are stored.
+        patched: in a delta, the entries of the tensors that are put together from a patch.
+        base: in a delta, the name of the base and the digests of its tensors.
+    """
     tree: Node
-    tensors: Mapping[str, Tensor]  # those that are stored
-    patched: Mapping[str, Node] = dataclasses.field(default_factory=dict)  # the others, if it is a delta
+    tensors: Mapping[str, Tensor]
+    patched: Mapping[str, Node] = dataclasses.field(default_factory=dict)
     base: Node | None = None
     version: int = VERSION
 
     def number_names(self) -> list[str]:
-        """The tensors that hold a tree's own numbers. Masks are rules, and a constrained value rounds by the device."""
+        """The names of the tensors that a delta compares with its base.
+
+        Masks are rules and are left out. Of a constrained Param the raw numbers count, because its value is rounded
+        differently on each device.
+        """
         return [node["raw" if "raw" in node else "tensor"] for node in nodes(self.tree) if "tensor" in node]
 
     def refuse_delta(self) -> None:
@@ -57,10 +71,10 @@ def encode(checkpoint: Checkpoint) -> str:
     return json.dumps(manifest | base, separators=(",", ":"), allow_nan=False)
 
 
-def of_source(source: Source) -> Checkpoint | None:
-    """None for the files of another tool."""
-    is_ours = len(source.files) == 1 and KEY in source.metadata
-    return decode(source.metadata[KEY], source.tensors) if is_ours else None
+def from_files(files: OpenFiles) -> Checkpoint | None:
+    """The checkpoint in these files, or None if another tool wrote them."""
+    is_ours = len(files.paths) == 1 and KEY in files.metadata
+    return decode(files.metadata[KEY], files.tensors) if is_ours else None
 
 
 def decode(data: str | bytes, found: Mapping[str, Tensor]) -> Checkpoint:
@@ -73,7 +87,7 @@ def decode(data: str | bytes, found: Mapping[str, Tensor]) -> Checkpoint:
     checked(manifest, _MANIFEST, "its manifest")
     table = manifest["tensors"]
     patched = {name: entry for name, entry in table.items() if "over" in entry}
-    tensors = {name: _adopted(name, entry, found.get(name)) for name, entry in table.items() if name not in patched}
+    tensors = {name: _with_listed_dtype(name, entry, found.get(name)) for name, entry in table.items() if name not in patched}
     for name, entry in patched.items():
         _check_patched(name, entry, tensors, manifest.get("base"))
     if unlisted := sorted(found.keys() - tensors.keys()):
@@ -140,17 +154,18 @@ _KINDS = {
 }
 
 
-def _adopted(name: str, entry: Node, found: Tensor | None) -> Tensor:
+def _with_listed_dtype(name: str, entry: Node, found: Tensor | None) -> Tensor:
     dtype, shape = entry["dtype"], check_shape(name, entry["shape"])
     if found is None and 0 in shape:  # Orbax refuses empty arrays
         return Tensor(dtype, shape, lambda: np.zeros(shape, DTYPES[dtype]))
     if found is None or (tensor := reinterpreted(found, dtype, shape)) is None:
-        state = "missing" if found is None else text(found.dtype, found.shape)
-        raise damaged(f"the tensor {name!r} is {state}, but the manifest says {text(dtype, shape)}")
+        state = "missing" if found is None else type_text(found.dtype, found.shape)
+        raise damaged(f"the tensor {name!r} is {state}, but the manifest says {type_text(dtype, shape)}")
     return tensor
 
 
 def _check_patched(name: str, entry: Node, stored: Mapping[str, Tensor], base: Node | None) -> None:
+    """Raise unless the constant or the tensor of the base that a patch starts from exists, and its parts too."""
     over, dtype, shape = entry["over"], entry["dtype"], check_shape(name, entry["shape"])
     if base is None:
         has_start = False

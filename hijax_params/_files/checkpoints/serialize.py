@@ -30,13 +30,14 @@ _NUMBER_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.
 
 
 def serialize(tree: object, left_out: Container[int] = ()) -> Checkpoint:
-    """`left_out` has the ids of leaves to describe as None."""
+    """The checkpoint of `tree`. Leaves whose ids are in `left_out` are written as None."""
     load_backends()
     serializer = _Serializer(left_out)
     return Checkpoint(serializer.node(tree, ()), serializer.named_tensors())
 
 
 def free_name(name: str, taken: Container[str]) -> str:
+    """`name`, or the first of `name#2`, `name#3` and so on that is not taken."""
     names = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
     return next(name for name in names if name not in taken and name != safetensors.METADATA)
 
@@ -49,7 +50,11 @@ class _Serializer:
         self._groups = itertools.count()
 
     def named_tensors(self) -> dict[str, Tensor]:
-        """Give each tensor its name. A path goes to a value before a mask, and to its first claimant before a `#2`."""
+        """Name the tensors, and write each name into its node.
+
+        This comes last, so that a value gets the name that other tools look for, and not a mask whose name happens to
+        be the same.
+        """
         tensors: dict[str, Tensor] = {}
         late = []
         for node, field, name, tensor in sorted(self._wanted, key=lambda wanted: wanted[1] != "tensor"):
@@ -63,6 +68,7 @@ class _Serializer:
         return tensors
 
     def _tensor(self, node: Node, field: str, path: str, like: Shaped | Param, fetch: Callable[[], Array]) -> None:
+        """Note a tensor whose name is to go into `node[field]`."""
         if like.dtype.name not in DTYPES or len(like.shape) >= safetensors.MAX_RANK:
             raise TypeError(
                 f"an array of dtype {like.dtype} and {len(like.shape)} axes cannot be saved. "
@@ -72,7 +78,8 @@ class _Serializer:
         self._wanted.append((node, field, name, Tensor(like.dtype.name, tuple(like.shape), fetch)))
 
     def _share(self, node: Node, field: str, identity: Hashable, owner: object) -> None:
-        first, _ = self._first.setdefault((field, identity), (node, owner))  # `owner` stays alive, so its id is its own
+        """Give all nodes with this identity one number in `field`, once there is a second."""
+        first, _ = self._first.setdefault((field, identity), (node, owner))  # keeping `owner` prevents reuse of its id
         if first is not node:
             node[field] = first.setdefault(field, next(self._groups))
 
@@ -115,7 +122,7 @@ class _Serializer:
     def _seat(self, seat: Seat, keys: Keys) -> Node:
         node: Node = {"path": seat.path, "value_shape": seat.value_shape, "shape": seat.shape, "cohort": seat.cohort}
         self._encode(node, seat.rules, None, join((*keys, "layout", seat.path)))
-        del node["frozen"]  # a parameter that has a seat is not
+        del node["frozen"]  # only parameters that are not frozen have seats
         return node
 
     def _encode(self, node: Node, rules: Rules, shape: Shape | None, path: str) -> None:
@@ -180,7 +187,7 @@ class _Serializer:
         if param.constraint is not None:
             self._tensor(node, "raw", path, param, lambda: numbers_of(param, None))
         self._encode(node, rules, param.shape, path)
-        node["frozen"] = param.frozen  # that of a ref Param is data, like its mask
+        node["frozen"] = param.frozen  # a ref Param has its flag and its mask in Refs, and not in its rules
         if "mask" not in node and not is_maskless and (param.dynamic_mask or param.mask is not None):
             self._tensor(node, "mask", path, jax.ShapeDtypeStruct(param.shape, bool), lambda: _mask(param))
         for field, ref in zip(("shared_value", "shared_flag"), refs_of(param), strict=False):

@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..errors import loading
-from ..tensors import DTYPES, Array, Tensor
+from ..tensors import DTYPES, Array, tensor_of
 from . import manifest
 from .deserialize import deserialize
 from .serialize import serialize
@@ -38,7 +38,7 @@ def to_state(tree: object) -> dict[str, Array]:
     ['hijax_params+manifest', 'layer.w', 'layer.w:mask']
     """
     checkpoint = serialize(tree)
-    state = {_key(name): _own(tensor.fetch()) for name, tensor in checkpoint.tensors.items() if tensor.nbytes}
+    state = {_key(name): _unshared(tensor.fetch()) for name, tensor in checkpoint.tensors.items() if tensor.nbytes}
     return state | {_MANIFEST: np.frombuffer(manifest.encode(checkpoint).encode(), np.uint8).copy()}
 
 
@@ -58,17 +58,13 @@ def from_state(state: Mapping[str, ArrayLike], like: object = None) -> Any:
     with loading("the state"):
         if not (isinstance(state, Mapping) and _MANIFEST in state):
             raise ValueError(f"it has no {_MANIFEST!r}. Pass the whole dict that hp.to_state returned.")
-        found = {_name(key): _tensor(_own(array)) for key, array in state.items() if key != _MANIFEST}
+        found = {_name(key): tensor_of(_unshared(array)) for key, array in state.items() if key != _MANIFEST}
         checkpoint = manifest.decode(np.asarray(state[_MANIFEST]).tobytes(), found)
         checkpoint.refuse_delta()
         return deserialize(checkpoint, like)
 
 
-def _tensor(array: Array) -> Tensor:
-    return Tensor(array.dtype.name, array.shape, lambda: array)
-
-
-def _own(array: ArrayLike) -> Array:
+def _unshared(array: ArrayLike) -> Array:
     """A NumPy array is copied, since its owner may edit it later."""
     if isinstance(array, jax.Array):
         return array

@@ -1,11 +1,9 @@
-"""Loading a base under an adapter, whose factors stay.
+"""Loading the base of an adapted weight, whose factors stay.
 
-A trained adapter's change must not count twice, and an untrained one must leave the loaded weights as they are.
+The change of a trained adapter must not count twice, and an untrained adapter must leave the loaded weight as it is.
 """
 
 from __future__ import annotations
-
-from collections.abc import Container, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +11,29 @@ import numpy as np
 
 from ..._jax.tracing import Tracer
 from ..._jax.types import T
-from ..._param import Edits, Tie
 from ..._trees.reading import Reader
-from ..._trees.sites import Site, Sites
+from ..._trees.sites import Site
 from ...derived import Lora
 from ...derived._lora import initial_factors, key_for
+from ..loader import Loader
+from ..pytrees import is_abstract
 from ..tensors import Array, to_host
-from .conversion import Assembler, Pieces
-from .model import Links, Values, Weight, has_formula, is_abstract
+from .conversion import Pieces, put_value
+from .model import Model, Weight, adapter_axes, has_formula
+from .values import Values
 
-Flags = Mapping[str, jax.Array | bool]  # by the path of an adapted weight
+Flags = dict[str, jax.Array | bool]  # by the path of an adapted weight
 
 
-def are_merged(pieces: Pieces, adapted: Weight, base: Weight, sites: Sites[T]) -> bool:
-    """Whether the tensors for a weight with a trained adapter are seen to include an adapter's change.
+def are_merged(model: Model[T], pieces: Pieces, adapted: Weight, base: Weight) -> bool:
+    """Whether the tensors for a weight with a trained adapter are seen to include an adapter's change already.
 
-    `save_weights` marks those that do. Others give themselves away by being much nearer to the weight than to its base.
+    `save_weights` marks such tensors. They are accepted if they equal the base, as when a second adapter was started
+    from merged weights. A tensor with no mark counts as merged if it is much nearer to the weight than to its base.
     """
-    leaves = jax.tree.leaves([source.leaf for source in Reader(sites).sources(adapted.site)])
+    leaves = jax.tree.leaves([source.leaf for source in Reader(model.sites).sources(adapted.site)])
     has_numbers = not any(isinstance(x, jax.ShapeDtypeStruct | Tracer) for x in leaves)
-    readers = [(weight, Values(sites)) for weight in (base, adapted)]
+    readers = [(weight, Values(model.sites)) for weight in (base, adapted)]
     for index, tensor in pieces.items():
         is_merged = tensor.is_merged
         with jax.ensure_compile_time_eval():
@@ -52,54 +53,53 @@ def _distance(given: Array, ours: np.ndarray) -> float:
         return float(np.linalg.norm(given.astype(wide) - ours.astype(given.dtype).astype(wide)))
 
 
-def abstract_factors(links: Links) -> list[Site]:
-    adapters = (parts for site, parts in links.parts.items() if has_formula(site.leaf, Lora))
+def abstract_factors(model: Model[T]) -> list[Site]:
+    adapters = (parts for site, parts in model.parts.items() if has_formula(site.leaf, Lora))
     return [parts[name] for parts in adapters for name in "ab" if is_abstract(parts[name].leaf)]
 
 
 def initial_factor(factor: Site, key: jax.Array) -> jax.Array:
-    """The numbers that `lora` would give it."""
+    """The numbers that `hp.lora` would give this factor."""
     assert factor.owner is not None
-    leaf, its_key = factor.owner.leaf, key_for(key, factor.owner.path)
-    shapes = leaf.shape, leaf.parts["a"].shape
-    factors = initial_factors(leaf.fn.axes(*shapes), leaf, leaf.fn.rank(*shapes), its_key)
+    leaf = factor.owner.leaf
+    rank = leaf.fn.rank(leaf.shape, leaf.parts["a"].shape)
+    factors = initial_factors(adapter_axes(leaf), leaf, rank, key_for(key, factor.owner.path))
     return factors[factor.path[-1]].astype(factor.leaf.dtype)
 
 
-def untrained_lengths(sites: Sites[T], links: Links, loaded: Container[Site]) -> Flags:
-    """For each DoRA weight that gets a new base, whether it is untrained, as far as it has numbers to tell."""
+def untrained_doras(model: Model[T], loaded: set[Site]) -> Flags:
+    """For each DoRA weight that gets a new base and no new length, whether it is untrained. An abstract one is."""
 
     def is_untrained(site: Site) -> jax.Array | bool:
         length, b = (site.leaf.parts[name] for name in ("length", "b"))
         if is_abstract(length) or is_abstract(b):
             return True
-        if any(is_abstract(source.leaf) for source in Reader(sites).sources(site)):
+        if any(is_abstract(source.leaf) for source in Reader(model.sites).sources(site)):
             return ~b.value.any()
-        return ~b.value.any() & jnp.allclose(length.value, _starting_length(site, sites, links), atol=0)
+        return ~b.value.any() & jnp.allclose(length.value, starting_length(model, site), atol=0)
 
     return {
         site.path: is_untrained(site)
-        for site, parts in links.parts.items()
+        for site, parts in model.parts.items()
         if has_formula(site.leaf, Lora) and "length" in parts and parts["length"] not in loaded
-        if links.home(site) in loaded or has_formula(links.home(site).leaf, Tie)
+        if model.destination(site) in loaded or model.destination(site).is_tie
     }
 
 
-def with_starting_lengths(tree: T, chosen: Flags) -> T:
-    """Start the chosen DoRA adapters again from their bases. With the lengths of another base they would change it."""
-    sites = Sites(tree)
-    links = Links(sites)
-    owners = {parts["length"]: site for site, parts in links.parts.items() if site.path in chosen}
-    with Edits() as edits:
+def with_starting_lengths(tree: T, untrained: Flags) -> T:
+    """Give untrained DoRA adapters the lengths of their new bases. With the old lengths they would rescale those."""
+    model, loader = Model(tree), Loader()
+    owners = {parts["length"]: site for site, parts in model.parts.items() if site.path in untrained}
 
-        def restarted(length: Site) -> object:
-            new, is_chosen = _starting_length(owners[length], sites, links), chosen[owners[length].path]
-            new = new if is_chosen is True else jnp.where(is_chosen, new, length.leaf.value)
-            return Assembler(True, edits).put(length.leaf, new.astype(length.leaf.dtype))
+    def restarted(length: Site) -> object:
+        new, flag = starting_length(model, owners[length]), untrained[owners[length].path]
+        new = new if flag is True else jnp.where(flag, new, length.leaf.value)
+        return put_value(loader, length.leaf, new.astype(length.leaf.dtype))
 
-        return sites.map(restarted, owners)
+    return loader.run(lambda: model.sites.map(restarted, owners))
 
 
-def _starting_length(site: Site, sites: Sites[T], links: Links) -> jax.Array:
-    values = {name: Reader(sites).value(part) for name, part in links.parts[site].items() if name != "length"}
-    return site.leaf.fn.starting_length(**values)
+def starting_length(model: Model[T], site: Site) -> jax.Array:
+    """The length with which the DoRA weight at `site` has the value of plain LoRA."""
+    reader = Reader(model.sites)
+    return site.leaf.fn.starting_length(**{k: reader.value(x) for k, x in model.parts[site].items() if k != "length"})

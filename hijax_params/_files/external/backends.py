@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..._jax.types import T
 from ..._trees.paths import nearest
-from .layout import Layout
-from .matching import Loader
-from .source import offered
+from .matching import Matcher
+from .model import Model
+from .source import added
 
 
 def load_weights(tree: T, weights: object) -> T:
@@ -26,10 +26,10 @@ def load_weights(tree: T, weights: object) -> T:
     >>> load_weights({"w": hp.Param(0.0, frozen=True), "b": 0.0}, {"w": 2.0})
     {'b': 0.0, 'w': Param(2., dtype=float32, frozen=True)}
     """
-    loader = Loader(Layout(tree), cast=True)
-    with offered(loader, weights):
-        for name in loader.extra:
-            near = nearest(name, [site.path for site in loader.weights])
+    matcher = Matcher(Model(tree), cast=True, keep_numbers=False)
+    with added(matcher, weights):
+        for name in matcher.extra:
+            near = nearest(name, [site.path for site in matcher.model.weights])
             raise ValueError(f"the weights have the path {name!r}, which is not in the tree. {near}")
-        loader.check([], [])
-        return loader.load(keep_numbers=False)
+        matcher.check([], [])
+        return matcher.load()

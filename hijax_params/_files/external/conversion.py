@@ -1,4 +1,4 @@
-"""Assembling one weight of a tree from tensors, so that its rules, dtype and sharding stay."""
+"""Converting the tensors of one weight into its new leaf, which keeps the rules, dtype and sharding of the old one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from ..._jax.tracing import Tracer
 from ..._jax.types import Shape
@@ -17,15 +18,16 @@ from ..._trees import paths as _paths
 from ..._trees.sites import Site, Sites
 from ...derived._lora import key_for
 from ...derived._quantize import is_split_like
-from ..pytrees import is_key_array
-from ..tensors import Array, Mover, Tensor, check_range, fits_jax, new_array, sharding_of
-from .model import Weight, has_formula, is_abstract
+from ..loader import Loader, sharding_of
+from ..pytrees import is_abstract, is_key_array
+from ..tensors import Array, Tensor, check_range, fits_jax, new_array
+from .model import Weight, has_formula
 
 Pieces = Mapping[Shape, Tensor]  # by their index in the stack
 
 
-def misfit(weight: Weight, tensor: Tensor, cast: bool) -> str | None:
-    """Why `tensor` cannot be a piece of `weight`, as far as its header tells."""
+def tensor_problem(weight: Weight, tensor: Tensor, cast: bool) -> str | None:
+    """Why `tensor` cannot be a piece of `weight`, as far as its header shows, or None."""
     wanted = weight.axes.tensor_shape
     if tensor.shape != wanted:
         fix = "Load weights that were made for this model."
@@ -41,11 +43,12 @@ def misfit(weight: Weight, tensor: Tensor, cast: bool) -> str | None:
 
 
 def takes_value(site: Site) -> bool:
-    return not isinstance(site.leaf, Derived) or has_formula(site.leaf, Tie) or hasattr(site.leaf.fn, "parts_for")
+    """False for a Derived whose function has no inverse, and which can only be loaded by its parts."""
+    return not isinstance(site.leaf, Derived) or site.is_tie or hasattr(site.leaf.fn, "parts_for")
 
 
-def obstacle(weight: Weight, pieces: Pieces) -> str | None:
-    """Why `weight` cannot be made from `pieces`, each of which fits."""
+def weight_problem(weight: Weight, pieces: Pieces) -> str | None:
+    """Why `weight` cannot be made from `pieces`, although each of them fits, or None."""
     if not takes_value(weight.site):
         return (
             f"it is computed from {', '.join(weight.leaf.parts)}, and its function has no parts_for(value). "
@@ -60,6 +63,7 @@ def obstacle(weight: Weight, pieces: Pieces) -> str | None:
 
 
 def _dtype_for(weight: Weight, tensor: Tensor, cast: bool) -> np.dtype:
+    """The dtype that `tensor` is converted to."""
     if type(weight.leaf) in (int, bool):  # a count or a flag, which has no dtype of its own
         return jax.dtypes.canonicalize_dtype(tensor.dtype) if cast or tensor.is_weakly_typed else np.dtype(tensor.dtype)
     if isinstance(weight.leaf, np.ndarray | np.generic) and (cast or tensor.dtype != weight.dtype.name):
@@ -67,53 +71,58 @@ def _dtype_for(weight: Weight, tensor: Tensor, cast: bool) -> np.dtype:
     return weight.dtype
 
 
-class Assembler:
-    """Makes the new leaves of one load. A Ref is written once `edits` ends."""
-
-    def __init__(self, cast: bool, edits: Edits) -> None:
-        self.cast, self.edits, self.to_device = cast, edits, Mover()
-
-    def filled(self, weight: Weight, pieces: Pieces) -> object:
-        kept = _layers_given(weight, pieces) if len(pieces) < len(weight.pieces) else None
-        if weight.is_layered:
-            return self._put_parts(weight.leaf, _parts_by_layer(weight, pieces), kept)
-        value = assembled(weight, pieces, self.cast)
-        return value if not fits_jax(value.dtype.name) else self.put(weight.leaf, value, kept)
-
-    def put(self, leaf: Any, value: Array, only: np.ndarray | None = None) -> Any:
-        """`only` marks the layers to take. The others keep their raw numbers, which the constraint would round."""
-        if isinstance(leaf, Derived):
-            if not hasattr(leaf.fn, "parts_for"):
-                raise TypeError(f"{leaf.fn!r} has no parts_for(value). Load the weights before you derive this one.")
-            alike = (site.leaf for site in Sites(leaf).parameters if is_split_like(site.param, value.shape))
-            parts = leaf.fn.parts_for(self.to_device(value, sharding_of(next(alike, None))))
-            return self._put_parts(leaf, parts, only)
-        array = self.to_device(value, sharding_of(leaf))
-        if not isinstance(leaf, Param):
-            return self.edits.put(leaf, array)
-        raw = raw_for(array, rules_of(leaf), is_saved=True)
-        return self.edits.put(leaf, raw if only is None else jnp.where(only, raw, leaf.raw))
-
-    def _put_parts(self, leaf: Derived, values: Mapping[str, Array], only: np.ndarray | None) -> Derived:
-        parts = dict(copy.copy(leaf).parts)
-        for name, part in leaf.parts.items():
-            if name in values:
-                parts[name] = self.put(part, values[name].astype(part.dtype, copy=False), only)
-            elif is_abstract(part):
-                raise ValueError(f"its part {name!r} is only a shape, and the source's value does not give it numbers.")
-        return with_parts(leaf.fn, parts)
-
-    def started_state(self, weight: Weight, key: jax.Array) -> object:
-        """An abstract counter starts at zero, and abstract random keys follow from `key` and their path."""
-        if not is_key_array(weight.leaf):
-            return self.put(weight.leaf, np.zeros(weight.shape, weight.dtype))
-        data = jax.eval_shape(jax.random.key_data, weight.leaf)
-        bits = jax.random.bits(key_for(key, weight.site.path), data.shape, data.dtype)
-        return self.put(weight.leaf, jax.random.wrap_key_data(bits, dtype=weight.leaf.dtype))
+def new_leaf(loader: Loader, weight: Weight, pieces: Pieces, cast: bool) -> object:
+    """What takes the place of `weight`. Layers that `pieces` lacks stay as they are."""
+    only = _layers_given(weight, pieces) if len(pieces) < len(weight.pieces) else None
+    if weight.has_separate_layers:
+        return _put_parts(loader, weight.leaf, _parts_by_layer(weight, pieces), only)
+    value = whole_value(weight, pieces, cast)
+    return put_value(loader, weight.leaf, value, only) if fits_jax(value.dtype.name) else value
 
 
-def assembled(weight: Weight, pieces: Pieces, cast: bool) -> Array:
-    """The whole value. Each piece is transposed, converted and stacked in one copy, or in none if it is right."""
+def put_value(loader: Loader, leaf: Any, value: Array, only: np.ndarray | None = None) -> Any:
+    """What takes the place of `leaf` once it has this value, under its own rules.
+
+    `only` marks the layers to take. The others keep their raw numbers, which a trip through the constraint would round.
+    """
+    if isinstance(leaf, Derived):
+        if not hasattr(leaf.fn, "parts_for"):
+            raise TypeError(f"{leaf.fn!r} has no parts_for(value). Load the weights before you derive this one.")
+        parts = leaf.fn.parts_for(loader.to_device(value, value_sharding(leaf, value.shape)))
+        return _put_parts(loader, leaf, parts, only)
+    if not isinstance(leaf, Param):
+        return loader.put(leaf, value)
+    raw = raw_for(loader.to_device(value, sharding_of(leaf)), rules_of(leaf), is_saved=True)
+    return loader.edits.put(leaf, raw if only is None else jnp.where(only, raw, leaf.raw))
+
+
+def value_sharding(leaf: object, shape: Shape) -> Sharding | None:
+    """The sharding for a value of `shape`: that of the first parameter in `leaf` whose axes are split as it can be."""
+    alike = (site.leaf for site in Sites(leaf).parameters if is_split_like(site.leaf, shape))
+    return sharding_of(next(alike, None))
+
+
+def _put_parts(loader: Loader, leaf: Derived, values: Mapping[str, Array], only: np.ndarray | None) -> Derived:
+    parts = dict(copy.copy(leaf).parts)
+    for name, part in leaf.parts.items():
+        if name in values:
+            parts[name] = put_value(loader, part, values[name].astype(part.dtype, copy=False), only)
+        elif is_abstract(part):
+            raise ValueError(f"its part {name!r} is only a shape, and the source's value does not give it numbers.")
+    return with_parts(leaf.fn, parts)
+
+
+def initial_state(weight: Weight, key: jax.Array) -> Array:
+    """The value of abstract state that the source lacks: zero for a counter, and for random keys one from `key`."""
+    if not is_key_array(weight.leaf):
+        return np.zeros(weight.shape, weight.dtype)
+    data = jax.eval_shape(jax.random.key_data, weight.leaf)
+    bits = jax.random.bits(key_for(key, weight.site.path), data.shape, data.dtype)
+    return jax.random.wrap_key_data(bits, dtype=weight.leaf.dtype)
+
+
+def whole_value(weight: Weight, pieces: Pieces, cast: bool) -> Array:
+    """The value of the weight. Each piece is transposed, converted and stacked in at most one copy."""
     dtype = _dtype_for(weight, next(iter(pieces.values())), cast)
     found, whole = _read(weight, pieces, dtype), None
     for index, piece in found:
@@ -139,20 +148,21 @@ def as_number(value: Array, kind: type) -> object:
 
 
 def _parts_by_layer(weight: Weight, pieces: Pieces) -> Mapping[str, Array]:
-    """A dense stack would take several times the room of the quantized one that is made from it."""
+    """The parts of a stacked Derived, made layer by layer. A dense stack takes several times the room of its codes."""
     found = _read(weight, pieces, weight.dtype)
     parts = {name: new_array(part.shape, part.dtype) for name, part in weight.leaf.parts.items()}
     for index, piece in found:
         with _paths.at(weight.pieces[index]):
             layer = weight.leaf.fn.parts_for(jnp.asarray(piece, weight.dtype))
         if any(isinstance(part, Tracer) for part in layer.values()):
-            return weight.leaf.fn.parts_for(jnp.asarray(assembled(weight, pieces, True)))
+            return weight.leaf.fn.parts_for(jnp.asarray(whole_value(weight, pieces, True)))
         for name, part in layer.items():
             parts[name][weight.at(index)] = part
     return parts
 
 
 def _read(weight: Weight, pieces: Pieces, dtype: np.dtype) -> Iterator[tuple[Shape, Array]]:
+    """Each piece in the tree's layout. One that the source lacks comes from the tree."""
     for index in weight.pieces:
         if index in pieces:
             yield index, weight.axes.to_piece(check_range(pieces[index].fetch(), dtype))
@@ -161,7 +171,7 @@ def _read(weight: Weight, pieces: Pieces, dtype: np.dtype) -> Iterator[tuple[Sha
 
 
 def _layers_given(weight: Weight, pieces: Pieces) -> np.ndarray:
-    """Booleans that broadcast against the weight."""
+    """Which layers the source has, as booleans that broadcast against the weight."""
     is_given = np.zeros([size if axis in weight.layer_axes else 1 for axis, size in enumerate(weight.shape)], bool)
     for index in pieces:
         is_given[weight.at(index)] = True

@@ -1,7 +1,8 @@
 """How the weights of a tree correspond to another tool's tensors: `rename`, `stacked` and `transpose`.
 
-A *piece* is what one tensor holds: a whole weight, or one layer of a stacked one. Everything here works in both
-directions, so the arguments that load a checkpoint also write it. `.` and `/` are the same in names and paths.
+A *path* is a place in the tree, and a *name* is what the other tool calls a tensor. A *piece* is what one tensor holds:
+a whole weight, or one layer of a stacked one. Everything here works in both directions, so the arguments that load a
+checkpoint also write it.
 """
 
 from __future__ import annotations
@@ -11,32 +12,30 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic
+from typing import Any
 
-from ..._jax.types import Shape, T
+from ..._jax.types import Shape
 from ..._trees import paths as _paths
 from ..._trees import selection
 from ..._trees.sites import Sites, Where
 from ..tensors import Array
+from .names import dotted
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
 Stacked = str | Sequence[str] | Mapping[str, int] | None
 Transpose = Where | Mapping[Any, str]
 
 
-def dotted(path: str) -> str:
-    return path.replace("/", ".")
-
-
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """A rearrangement of a piece of `shape`. Each axis of the tensor is a group of the piece's, flattened."""
+    """How a piece of `shape` is rearranged into its tensor. Each axis of the tensor joins one of the `groups`."""
 
     shape: Shape
     groups: tuple[tuple[int, ...], ...]
 
     @classmethod
     def of(cls, shape: Shape, pattern: str | None) -> Axes:
+        """From a pattern such as `in heads dim -> (heads dim) in`. None leaves the piece as it is."""
         if pattern is None:
             return cls(shape, tuple((axis,) for axis in range(len(shape))))
         sides = re.fullmatch(r"([\w\s]*)->((?:[\w\s]|\([\w\s]*\))*)", pattern)
@@ -76,17 +75,17 @@ class Axes:
         return tensor.reshape([self.shape[axis] for axis in order]).transpose([order.index(i) for i in sorted(order)])
 
 
-class Layout(Generic[T]):
-    def __init__(self, tree: T, rename: Rename = None, stacked: Stacked = None, transpose: Transpose = None) -> None:
-        self.sites = sites = Sites(tree)
-        # The keys of a flat dict are names already, and go out as they came in.
-        self._keys = (
-            {site.path for site in (*sites.all, *sites.derived)} & set(tree) if isinstance(tree, Mapping) else set()
-        )
+class Layout:
+    """The arguments `rename`, `stacked` and `transpose`, checked against the paths of one tree."""
+
+    def __init__(self, sites: Sites[Any], rename: Rename, stacked: Stacked, transpose: Transpose) -> None:
+        paths = [site.path for site in (*sites.all, *sites.derived)]
+        # The keys of a flat dict are names already, so they are saved unchanged.
+        self._keys = set(paths) & set(sites.tree) if isinstance(sites.tree, Mapping) else set()
         self._rename = _checked_rename(rename)
         entries = list(rename.items()) if isinstance(rename, Mapping) else []
-        self._to_path, self._to_name = _Table(entries), _Table([(new, old) for old, new in entries if new is not None])
-        self._stacked = _checked_stacked(stacked, [site.path for site in (*sites.all, *sites.derived)])
+        self._to_path, self._to_name = _RenameTable(entries), _RenameTable([(new, old) for old, new in entries if new is not None])
+        self._stacked = _checked_stacked(stacked, paths)
         patterns = transpose.items() if isinstance(transpose, Mapping) else [(transpose, None)] if transpose else []
         self._patterns: dict[str, str | None] = {}
         for where, pattern in patterns:
@@ -112,6 +111,10 @@ class Layout(Generic[T]):
                 "Give it an entry of its own."
             )
         return None if back is None else name
+
+    def is_transposed(self, path: str) -> bool:
+        """Whether `transpose` selects this weight, even with a pattern that leaves it as it is."""
+        return path in self._patterns
 
     def _called(self, text: str) -> str | None:
         result = self._rename(text) if callable(self._rename) else text
@@ -151,8 +154,8 @@ def _checked_rename(rename: Rename) -> Rename:
     return rename
 
 
-class _Table:
-    """One direction of a dict of names. An entry without `*` goes first, and then the first that matches."""
+class _RenameTable:
+    """One direction of a `rename` dict. An entry without `*` is tried first, and then the others in order."""
 
     def __init__(self, entries: Sequence[tuple[str, str | None]]) -> None:
         self._exact = {dotted(old): new for old, new in reversed(entries) if "*" not in old}
@@ -170,7 +173,7 @@ class _Table:
 
 
 def _checked_stacked(stacked: Stacked, paths: list[str]) -> dict[str, int | None]:
-    """The axis of the layers under each glob. None is the first axis that no shorter path has taken."""
+    """The axis of the layers under each glob. None stands for the first axis that no shorter path has taken."""
     given = [stacked] if isinstance(stacked, str) else [] if stacked is None else stacked
     axes = given if isinstance(given, Mapping) else {}
     are_paths = isinstance(given, list | tuple | Mapping) and all(isinstance(glob, str) for glob in given)
@@ -197,6 +200,6 @@ def _checked_axes(axes: list[int], shape: Shape) -> tuple[int, ...]:
 
 
 def _end_of_match(path: str, glob: str) -> int | None:
-    """Where the shortest run of keys that matches `glob` ends."""
+    """The length of the shortest run of whole keys at the start of `path` that matches `glob`, or None."""
     text = dotted(path)
     return next((end.start() for end in re.finditer(r"\.|$", text) if _paths.matches(text[: end.start()], glob)), None)

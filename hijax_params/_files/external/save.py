@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import jax
@@ -17,10 +17,12 @@ from ..._jax.types import Shape, T
 from ..._trees import paths as _paths
 from .. import pytrees, safetensors, shards
 from ..checkpoints import manifest
+from ..errors import listing
 from ..reader import MODEL, PathLike, checked_path
 from ..tensors import DTYPES, Tensor, check_range, require_numbers
 from .layout import Layout, Rename, Stacked, Transpose
-from .model import Links, Values, Weight, has_trained_adapter, weights_of
+from .model import Model, Weight, has_trained_adapter
+from .values import Values
 
 MERGED = "hijax_params.merged"  # in the metadata: a line with the name of each tensor that includes an adapter's change
 
@@ -46,7 +48,8 @@ def save_weights(
         rename: the dict that `load_weights` was given, or a function from a path to its name, or to None to skip it.
         metadata: strings for the header of each file.
         max_shard_size: bytes, or text such as "5GB". Weights that exceed it are written as shards with an index.
-        stacked, transpose: as they were given to `load_weights`.
+        stacked: as for `load_weights`.
+        transpose: as for `load_weights`.
         dtype: for the floating-point weights. Adapters are merged in it, as by `hp.merge`, and are rounded once.
 
     >>> hp.save_weights("model.safetensors", {"layers": {"w": hp.Param(jnp.ones((2, 3)))}}, stacked="layers")
@@ -55,14 +58,15 @@ def save_weights(
     """
     path = checked_path(path, "save_weights(path, tree)")
     metadata, limit = _checked_metadata(metadata), _in_bytes(max_shard_size)
-    layout = Layout(tree, rename, stacked, transpose)
-    for site in layout.sites.all:
+    model = Model(tree, rename, stacked, transpose)
+    for site in model.sites.all:
         with _paths.at(site.path):
             pytrees.refuse_hidden_weights(site.leaf)
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype={dtype!r} is not a floating-point dtype. Pass one, such as jnp.bfloat16.")
-    values = Values(layout.sites, dtype)
-    tensors = exported([weight for weight in weights_of(layout) if weight.is_exported], layout, values)
+    values = Values(model.sites, dtype)
+    by_weight = to_tensors(model, [weight for weight in model.weights.values() if weight.is_exported], values)
+    tensors = {name: tensor for own in by_weight.values() for name, tensor in own.items()}
     if not tensors:
         raise ValueError("there are no weights to save: the tree has no arrays, or `rename` skips them all.")
     if merged := [name for name, tensor in tensors.items() if tensor.is_merged]:
@@ -75,27 +79,29 @@ def save_weights(
     values.merger.warn()
 
 
-def exported(chosen: list[Weight], layout: Layout[T], values: Values | None = None) -> dict[str, Tensor]:
-    """A tensor for each piece of these weights, by its name, and in the dtype of `values` if that has one."""
-    values, links = values or Values(layout.sites), Links(layout.sites)
-    tensors, paths = {}, dict[str, str]()
-    for weight in chosen:
+def to_tensors(model: Model[T], weights: Iterable[Weight], values: Values) -> dict[Weight, dict[str, Tensor]]:
+    """For each of these weights, the tensors of its pieces by name. They have the dtype of `values`, if that has one."""
+    tensors: dict[Weight, dict[str, Tensor]] = {weight: {} for weight in weights}
+    paths: dict[str, str] = {}
+    for weight, own in tensors.items():
         with _paths.at(weight.site.path):
             jax.tree.map(require_numbers, weight.leaf)
             is_converted = values.dtype is not None and jnp.issubdtype(weight.dtype, jnp.floating)
             target, shape = np.dtype(values.dtype if is_converted else weight.dtype), weight.axes.tensor_shape
             if target.name not in DTYPES or safetensors.stored_as(target.name, shape)[0] != target.name:
                 raise TypeError(f"safetensors has no dtype for {target}. Convert the array, or pass dtype=.")
-            is_merged = has_trained_adapter(links.untied(weight.site).leaf)
+            is_merged = has_trained_adapter(model.untied(weight.site).leaf)
         for index, path in weight.pieces.items():
-            if (name := layout.name(path)) is None:
+            if (name := model.layout.name(path)) is None:
                 continue
             if name in paths or name == safetensors.METADATA:
                 raise ValueError(
                     f"{path!r} would be saved as {name!r}, like {paths.get(name, 'the header')!r}. Use rename=."
                 )
             fetch = functools.partial(_piece, values, weight, index, target)
-            tensors[name], paths[name] = Tensor(target.name, shape, fetch, is_merged=is_merged), path
+            own[name], paths[name] = Tensor(target.name, shape, fetch, is_merged=is_merged), path
+    if problems := model.doubtful_squares({weight: name for weight, own in tensors.items() for name in own}):
+        raise ValueError(listing("the weights cannot be saved", problems))
     return tensors
 
 

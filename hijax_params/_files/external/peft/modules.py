@@ -33,31 +33,6 @@ _EMBEDDINGS = re.compile(r"embed_(tokens|in|positions)|w[tp]e|shared|(word|tok|p
 _CONV1D = ("c_attn", "c_fc", "c_proj", "q_attn")
 
 
-def last_key(name: str) -> str:
-    return dotted(name).rpartition(".")[2]
-
-
-def parent(name: str) -> str:
-    return dotted(name).rpartition(".")[0]
-
-
-def module_of(name: str) -> str:
-    """The module whose weight has this name. A name with no such ending is taken to be the module's own."""
-    return parent(name) if parent(name) and last_key(name) in ("weight", *KERNELS, *TABLES) else name
-
-
-def is_named_as_table(name: str) -> bool:
-    return last_key(name) in TABLES or bool(_EMBEDDINGS.fullmatch(last_key(module_of(name))))
-
-
-def resembles_table(name: str) -> bool:
-    return is_named_as_table(name) or bool(re.search("embed|table", last_key(module_of(name))))
-
-
-def is_named_as_conv1d(name: str) -> bool:
-    return last_key(module_of(name)) in _CONV1D
-
-
 def is_flax(weight: Weight) -> bool:
     return last_key(weight.site.path) in (*KERNELS, *TABLES)
 

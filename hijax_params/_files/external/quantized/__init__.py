@@ -1,10 +1,5 @@
-"""Checkpoints that other tools quantized. Each format has a file, whose `read` joins a weight's codes and scales.
+"""Checkpoints that other tools quantized.
 
-What must stay true: codes never pass for weights. They are joined with their scales, or the source is refused.
+`detection.py` finds the codes among a source's tensors. Each format has a file, whose `read` joins the codes of one
+weight with their scales. Codes must never pass for weights: they are joined with their scales, or they are refused.
 """
-
-from .detection import dequantized
-from .keep_codes import kept
-from .own import OwnTensor
-
-__all__ = ["OwnTensor", "dequantized", "kept"]

@@ -27,6 +27,7 @@ def read(group: Group, settings: Settings) -> QuantizedTensor | None:
 
 
 def _bits(packed: Tensor, shape: Shape, settings: Settings) -> int:
+    """The width of the packed codes, from their shape and from the config."""
     stated = {scheme.get("num_bits") for scheme in schemes(settings)}
     fitting = [
         bits
@@ -44,7 +45,7 @@ def _bits(packed: Tensor, shape: Shape, settings: Settings) -> int:
 def _affine(
     group: Group, settings: Settings, shape: Shape, bits: int, codes: Callable[[], np.ndarray]
 ) -> QuantizedTensor:
-    """`codes()` are unsigned, with `half` for zero. The level of a code is that number over `half`."""
+    """A weight of integer codes. `codes()` gives them unsigned, so that the middle one, `half`, stands for zero."""
     grid, half = Grid.of(shape, group.take("_scale"), settings), 2 ** (bits - 1)
     points = group.take("_zero_point") if "_zero_point" in group else None
     if points is None and {scheme.get("symmetric") for scheme in schemes(settings)} == {False}:

@@ -39,6 +39,7 @@ def dequantized(
     """The named tensors, with one tensor of real values in the place of each weight's codes and scales.
 
     Args:
+        found: the tensors of the source, with their names.
         folder: where the model's config.json may be.
         is_skipped: whether `rename` leaves out the tensor of that name.
         has_place: whether the tree has a place for it. A tree with places for the scales gets the codes as they are.
@@ -59,6 +60,7 @@ def dequantized(
 
 
 def _settings(folder: Path | None) -> Settings:
+    """The `quantization_config` of the config.json in `folder`, or nothing."""
     if folder is None or not (file := folder / "config.json").is_file():
         return {}
     config = jsonio.read_json(file, "config.json")
@@ -68,6 +70,7 @@ def _settings(folder: Path | None) -> Settings:
 
 
 def _by_layer(found: list[tuple[str, Tensor]]) -> dict[str, Layer]:
+    """Group the tensors by the prefix of their module. bitsandbytes puts further dots after `weight`."""
     layers = collections.defaultdict[str, Layer](dict)
     for name, tensor in found:
         prefix = re.match(r".*[./](?=weight\.)|(?=weight\.)|.*[./]|", name, re.DOTALL)[0]  # type: ignore[index]
@@ -93,11 +96,13 @@ def _joined(prefix: str, layer: Layer, settings: Settings, is_skipped: Callable[
 
 
 def _belongs(own: str, weight: str) -> bool:
+    """Whether the tensor named `own` is the weight's codes, or one of the tensors that give them their meaning."""
     is_longer = own.startswith((f"{weight}_", f"{weight}.")) and not own.endswith("_bias")
     return own == weight or is_longer or (own, weight) == ("SCB", "weight")
 
 
 def _read(name: str, group: Group, settings: Settings) -> Tensor | None:
+    """The weight as the first format that knows it reads it, or None if no format does."""
     if settings.get("quant_method") not in _METHODS:
         return None
     try:
@@ -112,7 +117,7 @@ def _read(name: str, group: Group, settings: Settings) -> Tensor | None:
 
 
 def _may_be_codes(name: str, tensor: Tensor) -> bool:
-    """Beside scales, or in a model that says it is quantized, such a tensor is refused unless a format reads it."""
+    """Whether a tensor looks like codes. Beside scales, or in a quantized model, it is then read or refused."""
     is_wide = tensor.dtype in ("int16", "uint16", "int32", "uint32")
     is_narrow = bool(re.match(r"u?int[248]$|float[468]_|['\"]", tensor.dtype))  # an unknown dtype is in quotes
     is_weight = bool(re.search(r"(weight|kernel|packed|codes|qvalue|W_q)$", name))

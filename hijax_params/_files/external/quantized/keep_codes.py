@@ -17,20 +17,21 @@ from ...._param import Derived, refs_of
 from ...._trees.sites import Sites
 from ....derived._codes import Codes, codes_named
 from ....derived._quantize import Quantized, frozen_parts, is_split_like
-from ...tensors import Tensor, new_array, sharding_of, to_device, to_host
+from ...loader import Loader
+from ...tensors import Tensor, new_array, to_host
+from ..conversion import value_sharding
 from ..layout import Axes
 from ..model import Weight, has_formula
-from .own import OwnTensor
-from .tensor import QuantizedTensor
+from .tensor import NativeTensor, QuantizedTensor
 
 Parts = dict[str, np.ndarray]
 
 _WAY_OUT = "Load it without keep_quantized, into a tree that hp.quantize has quantized."
 
 
-def kept(weight: Weight, pieces: Mapping[Shape, Tensor]) -> Derived | None:
+def with_codes(loader: Loader, weight: Weight, pieces: Mapping[Shape, Tensor]) -> Derived | None:
     """The quantized weight that takes the place of `weight`, or None if the source has it unquantized."""
-    quantized = {index: x for index, x in pieces.items() if isinstance(x, QuantizedTensor | OwnTensor)}
+    quantized = {index: x for index, x in pieces.items() if isinstance(x, QuantizedTensor | NativeTensor)}
     if not quantized:
         return None
     if isinstance(weight.leaf, Derived) and not has_formula(weight.leaf, Quantized):
@@ -38,25 +39,25 @@ def kept(weight: Weight, pieces: Mapping[Shape, Tensor]) -> Derived | None:
     if not jnp.issubdtype(weight.dtype, jnp.floating):
         raise ValueError(f"the source has a quantized weight, but the tree has {weight.dtype}. Make that a real float.")
     formula, parts = _stacked(weight, quantized)
-    numbers = [site.leaf for site in Sites(weight.leaf).parameters]
-    sharding = sharding_of(next((x for x in numbers if is_split_like(x, weight.shape)), None))
+    sharding = value_sharding(weight.leaf, weight.shape)
     whole = jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
 
     def placed(part: np.ndarray) -> jax.Array:
         if not isinstance(sharding, jax.NamedSharding):
-            return to_device(part, sharding)
+            return loader.to_device(part, sharding)
         abstract: Any = jax.ShapeDtypeStruct(part.shape, part.dtype)
-        return to_device(part, placed_like(abstract, spec_of(whole), whole).sharding)
+        return loader.to_device(part, placed_like(abstract, spec_of(whole), whole).sharding)
 
     arrays = {name: placed(parts.pop(name)) for name in list(parts)}
-    return frozen_parts(formula, arrays, in_place=any(map(refs_of, numbers)))
+    return frozen_parts(formula, arrays, in_place=any(refs_of(site.leaf) for site in Sites(weight.leaf).parameters))
 
 
-def _stacked(weight: Weight, pieces: Mapping[Shape, QuantizedTensor | OwnTensor]) -> tuple[Quantized, Parts]:
+def _stacked(weight: Weight, pieces: Mapping[Shape, QuantizedTensor | NativeTensor]) -> tuple[Quantized, Parts]:
+    """The formula and the parts of the whole weight, from those of its pieces."""
     own_axes = [axis - len(weight.shape) for axis in range(len(weight.shape)) if axis not in weight.layer_axes]
     kinds, parts = set(), Parts()
     for index, tensor in pieces.items():
-        formula, layer = _own(tensor, weight.axes) if isinstance(tensor, OwnTensor) else _foreign(tensor, weight.axes)
+        formula, layer = _native_piece(tensor, weight.axes) if isinstance(tensor, NativeTensor) else _foreign_piece(tensor, weight.axes)
         kinds.add((formula, *(part.dtype for part in layer.values())))
         if len(kinds) > 1 or len(pieces) < len(weight.pieces):
             raise ValueError(f"the source does not have all its layers quantized in one way. {_WAY_OUT}")
@@ -69,8 +70,8 @@ def _stacked(weight: Weight, pieces: Mapping[Shape, QuantizedTensor | OwnTensor]
     return dataclasses.replace(formula, dtype=weight.dtype.name, axis=own_axes[formula.axis]), parts
 
 
-def _own(tensor: OwnTensor, axes: Axes) -> tuple[Quantized, Parts]:
-    """The formula and the parts of one piece."""
+def _native_piece(tensor: NativeTensor, axes: Axes) -> tuple[Quantized, Parts]:
+    """The formula and the parts of one piece that `hp.quantize` made."""
     if any(len(group) != 1 for group in axes.groups):
         raise ValueError(f"transpose= would reshape its codes. {_WAY_OUT}")
     axis, _ = tensor.formula.layout(tensor.parts["codes"].shape, tensor.parts["scales"].shape)
@@ -80,8 +81,8 @@ def _own(tensor: OwnTensor, axes: Axes) -> tuple[Quantized, Parts]:
     return formula, parts | {"codes": parts["codes"].astype(formula.kind.dtype, copy=False)}
 
 
-def _foreign(tensor: QuantizedTensor, axes: Axes) -> tuple[Quantized, Parts]:
-    """The formula and the parts of one piece. Its blocks run along the axis that varies fastest in the tensor."""
+def _foreign_piece(tensor: QuantizedTensor, axes: Axes) -> tuple[Quantized, Parts]:
+    """The formula and the parts of one piece from another tool. Its blocks run along the tensor's fastest axis."""
     axis = axes.groups[-1][-1]
     block = _block(tensor, axes.shape[axis], codes_named(tensor.code_dtype))
     piece = jax.ShapeDtypeStruct(axes.shape, np.float32)

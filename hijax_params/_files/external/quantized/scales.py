@@ -16,6 +16,7 @@ _SCALES = ("float16", "bfloat16", "float32", "float64", "float8_e8m0fnu")
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
+    """The scales of one weight, and the tiles that they belong to."""
     shape: Shape  # of the weight
     tensor: Tensor  # the scales
     counts: Shape  # of the tiles along each axis
@@ -31,7 +32,8 @@ class Grid:
         even = tuple(-(-size // count) for size, count in zip(shape, counts, strict=True))
         if all(count in (1, size) for size, count in zip(shape, counts, strict=True)):
             return cls(shape, scales, counts, even)
-        # The last tiles may be cut short, so the counts do not tell their size. Whole powers of two are taken as told.
+        # The last tiles may be cut short, so the counts do not give the size of a tile, and the config must. With no
+        # config, only tiles that divide the weight evenly into a power of two are accepted.
         is_plain = all(n == 1 or (size == n * x and x.bit_count() == 1) for size, n, x in zip(shape, counts, even))  # noqa: B905
         tiles = {(*even[:-2], *tile) for tile in _stated_tiles(settings)} or ({even} if is_plain else set())
         fitting = [tile for tile in tiles if counts == tuple(-(-n // x) for n, x in zip(shape, tile, strict=True))]
@@ -47,11 +49,12 @@ class Grid:
         return self.tile[-1]
 
     def by_row(self, numbers: np.ndarray) -> np.ndarray:
-        """From one number for each tile to one for each block of each row."""
+        """Repeat one number for each tile, so that each row has one for each of its blocks."""
         tiles = (np.arange(size) // step for size, step in zip(self.shape[:-1], self.tile, strict=False))
         return numbers.reshape(self.counts)[np.ix_(*tiles)]
 
     def scales(self, power_of_two: int = 1) -> np.ndarray:
+        """The scale of each block of each row, times a power of two, in the narrowest dtype that keeps them exact."""
         exact = jnp.bfloat16 if self.tensor.dtype in ("bfloat16", "float8_e8m0fnu") else np.float32
         return self.by_row((numbers(self.tensor, np.float32) * power_of_two).astype(exact))
 

@@ -1,4 +1,4 @@
-"""What all formats are read into: a tensor of real values that can also give its codes."""
+"""What quantized weights are read into: tensors of real values that can also give their codes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...._jax.types import Shape
+from ....derived import Quantized
 from ....derived._codes import codes_named
 from ...tensors import Tensor, new_array, to_host
 
@@ -21,18 +24,19 @@ class Blocks(NamedTuple):
 
     codes: np.ndarray  # in the weight's shape, as `Codes.rounded` gives them
     scales: np.ndarray  # one for each block
-    zero_points: np.ndarray | None = None  # the same
+    zero_points: np.ndarray | None = None  # one for each block, if the format has them
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedTensor(Tensor):
+    """A weight that another tool quantized."""
     code_dtype: str
     block: int
     fetch_blocks: Callable[[], Blocks]
 
     @classmethod
     def of(cls, shape: Shape, code_dtype: str, block: int, fetch_blocks: Callable[[], Blocks]) -> QuantizedTensor:
-        """The values have no dtype of their own, so they load into any float without `cast`."""
+        """The values have no dtype of their own, so the tensor loads into any float without `cast`."""
         fetch = functools.partial(_values, fetch_blocks, code_dtype, block)
         return cls("float32", shape, fetch, True, code_dtype=code_dtype, block=block, fetch_blocks=fetch_blocks)
 
@@ -49,6 +53,21 @@ def _values(fetch_blocks: Callable[[], Blocks], code_dtype: str, block: int) -> 
     return values
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NativeTensor(Tensor):
+    """A weight that `hp.quantize` made, for a tree that has a plain weight there or codes of another kind."""
+    formula: Quantized
+    parts: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, formula: Quantized, parts: Mapping[str, Tensor]) -> NativeTensor:
+        def fetch() -> jax.Array:
+            return formula(**{name: jnp.asarray(part.fetch()) for name, part in parts.items()})
+
+        value = jax.eval_shape(formula, **{name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in parts.items()})
+        return cls(value.dtype.name, value.shape, fetch, formula=formula, parts=parts)
+
+
 class Group:
     """A tensor and those whose names continue its name, as `weight_scale` continues `weight`.
 
@@ -63,6 +82,7 @@ class Group:
         return suffix in self.members
 
     def take(self, suffix: str) -> Tensor:
+        """The member whose name ends in `suffix`, which is then recorded as read."""
         if suffix not in self.members:
             raise ValueError(f"its {suffix.lstrip('._') or 'codes'!r} is missing. Pass the whole checkpoint")
         self.taken.add(suffix)

@@ -25,14 +25,10 @@ Write = Callable[[BinaryIO], object]
 _saves = collections.Counter[str]()  # how often this process has saved each content to each path
 
 
-def write(path: Path, content: Write) -> None:
+def replace(path: Path, content: Write) -> None:
     """Write one file, which takes the place of `path` once it is whole and on the disk."""
-
-    def save() -> None:
-        with staged({path: content}) as (temporary,):
-            rename(temporary, path)
-
-    run_once(save, [path], [content])
+    with staged({path: content}) as (temporary,):
+        rename(temporary, path)
 
 
 @contextlib.contextmanager

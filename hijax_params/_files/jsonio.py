@@ -29,6 +29,7 @@ def check_size(data: bytes, what: str) -> None:
 
 def parse_json(data: bytes | str, what: str) -> Json:
     """Parse a JSON object, in which no name may occur twice. `what` names it in errors."""
+
     def unique(pairs: list[tuple[str, Any]]) -> Json:
         fields = dict(pairs)
         if len(fields) != len(pairs):

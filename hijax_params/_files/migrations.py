@@ -42,9 +42,11 @@ def _holds_only_moments(like: object) -> bool:
     return not any(param.dynamic_mask and not pytrees.is_abstract(param) for param in params)
 
 
-def adapter_inputs(metadata: Mapping[str, str]) -> Json:
+def adapter_inputs(metadata: Mapping[str, str]) -> dict[str, list[bool]]:
     """All that release 0.1 recorded of an adapter: by the path of each weight, which axes of its tensor are inputs."""
-    return jsonio.parse_json(metadata.get(_ADAPTER_INPUTS, "{}"), f"entry {_ADAPTER_INPUTS!r}")
+    what = f"entry {_ADAPTER_INPUTS!r}"
+    parsed = jsonio.parse_json(metadata.get(_ADAPTER_INPUTS, "{}"), what)
+    return jsonio.checked(parsed, dict[str, list[bool]], f"its {what}")
 
 
 def migrate_adapter_config(entries: Json, metadata: Mapping[str, str]) -> Json:

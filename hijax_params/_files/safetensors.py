@@ -81,8 +81,8 @@ def stored_bytes(dtype: str, shape: Shape) -> int:
 
 
 def write(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    # The widest dtypes go first, which aligns every tensor for readers that map the file into memory.
     """Write a whole file, fetching one tensor at a time."""
+    # The widest dtypes go first, which aligns every tensor for readers that map the file into memory.
     names = sorted(tensors, key=lambda name: -DTYPES[tensors[name].dtype].itemsize)
     header: dict[str, Any] = {METADATA: FORMAT | dict(metadata)}
     end = 0

@@ -5,7 +5,6 @@ Nothing here changes a dtype or leaves a second copy of an array behind.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import hashlib
@@ -15,12 +14,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
 from .._jax.tracing import Tracer
 from .._jax.types import Shape, T
 from .._param import Param, rules_of
-from .._param import like as stand_in
 from .._storage import storage_for
 from ..constraints import Constraint
 
@@ -49,6 +46,7 @@ class Tensor:
         is_weakly_typed: the tensor loads into any dtype without `cast`, as a Python number does.
         is_merged: the tensor is known to include an adapter's change.
     """
+
     dtype: str
     shape: Shape
     fetch: Callable[[], Array]

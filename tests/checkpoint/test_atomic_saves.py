@@ -41,7 +41,7 @@ def version_in(tensors):
 
 def save_pair(folder, number, config):
     tensors = {name: Tensor("int64", x.shape, x.view) for name, x in version(number).items()}
-    folders.write(folder / WEIGHTS, tensors, {}, folder / CONFIG, config)
+    folders.write(folder, tensors, {}, config)
 
 
 def read_pair(folder):

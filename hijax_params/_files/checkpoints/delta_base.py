@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import warnings
@@ -58,8 +57,7 @@ class Base:
         return record["name"] if record["name"] in self.tensors else self._by_keys.get(_keys(record["name"]))
 
     def find(self, record: Node) -> str | None:
-        """The name of the tensor that has the recorded digest, or None. If one has the recorded name, it must be that.
-        """
+        """The name of the tensor that has the recorded digest, or None. If one has the recorded name, it must be that."""
         shape, dtype, name = tuple(record["shape"]), record["dtype"], self.named(record)
         alike = (n for n in (self.tensors if name is None else [name]) if self.tensors[n].shape == shape)
         return next((n for n in alike if self._converts(n, dtype) and self._digest(n, dtype) == record["sha256"]), None)
@@ -70,8 +68,7 @@ class Base:
         return self._digests[name, dtype]
 
     def _converts(self, name: str, dtype: str) -> bool:
-        """Whether the tensor can be read as `dtype`. A base in half precision serves a tree that was cast on loading.
-        """
+        """Whether the tensor can be read as `dtype`. A base in half precision serves a tree that was cast on loading."""
         theirs = self.tensors[name].dtype
         return theirs == dtype or all(jnp.issubdtype(DTYPES[x], jnp.floating) for x in (theirs, dtype))
 
@@ -117,7 +114,9 @@ def _changing_with(tree: object, base: object) -> set[int]:
         return set()
     ours = {pytrees.mutable_id(boxed, leaf) for _, boxed, leaf in pytrees.leaves(tree)} - {None}
     shared = {
-        _paths.join(keys): id(boxed) for keys, boxed, leaf in pytrees.leaves(base) if pytrees.mutable_id(boxed, leaf) in ours
+        _paths.join(keys): id(boxed)
+        for keys, boxed, leaf in pytrees.leaves(base)
+        if pytrees.mutable_id(boxed, leaf) in ours
     }
     if shared:
         warnings.warn(

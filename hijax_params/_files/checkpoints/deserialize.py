@@ -159,7 +159,9 @@ class _Planner:
             for ref in refs_of(like)[:1]:
                 source = next((field, node[field]) for field in ("shared_value", "shared", "tensor") if field in node)
                 if self._ref_sources.setdefault(id(ref), source) != source:
-                    raise Mismatch("`like` has this Ref in another place too, but the checkpoint has two separate values")
+                    raise Mismatch(
+                        "`like` has this Ref in another place too, but the checkpoint has two separate values"
+                    )
             if node["kind"] == "param" or isinstance(like, Param):
                 return self.params.plan(node, like)
             return deserialize_array.plan(node, tensor, like, self.loader)
@@ -227,7 +229,9 @@ class _Planner:
 
         clocks = self.plan(parts["clocks"], NO_LIKE, (*keys, "clocks"))
         same_masks = dict(manifest.children(parts["was_trainable"])).keys() == like.was_trainable.keys()
-        masks = self.plan(parts["was_trainable"], like.was_trainable if same_masks else NO_LIKE, (*keys, "was_trainable"))
+        masks = self.plan(
+            parts["was_trainable"], like.was_trainable if same_masks else NO_LIKE, (*keys, "was_trainable")
+        )
         return lambda: OptimizerState(inner=inner(), clocks=clocks(), was_trainable=masks(), layout=Layout(seats))
 
     def _seat(self, node: Node) -> Seat:
@@ -262,4 +266,7 @@ class _Planner:
         places = [keys, *((*keys, name) for name in parts)]
         if any(join(place[start:]) in change.paths for place in places for start in range(len(place) + 1)):
             return True
-        return "tensor" in node and (self.tensors[node["tensor"]].shape, getattr(like, "shape", None)) == change.flat_shapes
+        return (
+            "tensor" in node
+            and (self.tensors[node["tensor"]].shape, getattr(like, "shape", None)) == change.flat_shapes
+        )

@@ -21,7 +21,9 @@ from . import manifest
 from .manifest import NO_LIKE, Node
 
 
-def function_and_templates(node: Node, like: Any, tensors: Mapping[str, Tensor]) -> tuple[formula.Function, dict[str, object]]:
+def function_and_templates(
+    node: Node, like: Any, tensors: Mapping[str, Tensor]
+) -> tuple[formula.Function, dict[str, object]]:
     """The function of the saved Derived, and the template of each part. It raises `Mismatch` if `like` does not fit."""
     if node["kind"] != "derived":
         raise Mismatch("only `like` has a derived parameter here. To put plain weights into one, use hp.load_weights")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.types import Booleans, Shape
-from ..._param import Edits, Param, from_leaves, note_pruned, refs_of, rules_of, without_mask
+from ..._param import Param, from_leaves, note_pruned, refs_of, rules_of, without_mask
 from ..._param.options import as_array, checked_rules, raw_for
 from ..._rules import builtin, encoding
 from ..._rules.masks import StaticMask, as_booleans
@@ -62,7 +62,9 @@ class ParamPlanner:
 
     def _build(self, node: Node, like: Any, rules: Rules, tensor: Tensor) -> Param:
         is_number = node.get("form") == "python"
-        raw = self.loader.to_device(tensor.fetch().astype(like.dtype) if is_number else tensor.fetch(), sharding_of(like))
+        raw = self.loader.to_device(
+            tensor.fetch().astype(like.dtype) if is_number else tensor.fetch(), sharding_of(like)
+        )
         raw = as_array(raw)
         mask: Any = self.tensors[node["mask"]].fetch() if "mask" in node else None
         mask_for = tuple(node.get("mask_for", raw.shape))

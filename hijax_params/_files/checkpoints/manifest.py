@@ -43,6 +43,7 @@ class Checkpoint:
         patched: in a delta, the entries of the tensors that are put together from a patch.
         base: in a delta, the name of the base and the digests of its tensors.
     """
+
     tree: Node
     tensors: Mapping[str, Tensor]
     patched: Mapping[str, Node] = dataclasses.field(default_factory=dict)
@@ -87,7 +88,9 @@ def decode(data: str | bytes, found: Mapping[str, Tensor]) -> Checkpoint:
     checked(manifest, _MANIFEST, "its manifest")
     table = manifest["tensors"]
     patched = {name: entry for name, entry in table.items() if "over" in entry}
-    tensors = {name: _with_listed_dtype(name, entry, found.get(name)) for name, entry in table.items() if name not in patched}
+    tensors = {
+        name: _with_listed_dtype(name, entry, found.get(name)) for name, entry in table.items() if name not in patched
+    }
     for name, entry in patched.items():
         _check_patched(name, entry, tensors, manifest.get("base"))
     if unlisted := sorted(found.keys() - tensors.keys()):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import atomic, errors, reader, safetensors
-from ..external.layout import Layout
 from ..external.load import load_like
 from ..reader import PathLike, checked_path
 from ..tensors import Tensor, fits_jax
@@ -55,7 +54,8 @@ def save(path: PathLike, tree: object, *, base: object = None) -> None:
                 )
             checkpoint = delta.make_delta(delta.safe_to_replace(file, found), checkpoint)
         metadata = {manifest.KEY: manifest.encode(checkpoint)}
-        atomic.write(file, functools.partial(safetensors.write, tensors=checkpoint.tensors, metadata=metadata))
+        content = functools.partial(safetensors.write, tensors=checkpoint.tensors, metadata=metadata)
+        atomic.run_once(lambda: atomic.replace(file, content), [file], [content])
 
 
 def load(path: PathLike, like: object = None, *, base: object = None) -> Any:

@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 
 from ..._jax.tracing import Tracer
 from ..._jax.types import Shape
-from ..._param import Derived, Edits, Param, Tie, like, raw_for, rules_of, with_parts
+from ..._param import Derived, Param, like, raw_for, rules_of, with_parts
 from ..._trees import paths as _paths
 from ..._trees.sites import Site, Sites
 from ...derived._lora import key_for
@@ -21,7 +21,7 @@ from ...derived._quantize import is_split_like
 from ..loader import Loader, sharding_of
 from ..pytrees import is_abstract, is_key_array
 from ..tensors import Array, Tensor, check_range, fits_jax, new_array
-from .model import Weight, has_formula
+from .model import Weight
 
 Pieces = Mapping[Shape, Tensor]  # by their index in the stack
 

@@ -84,7 +84,10 @@ class Layout:
         self._keys = set(paths) & set(sites.tree) if isinstance(sites.tree, Mapping) else set()
         self._rename = _checked_rename(rename)
         entries = list(rename.items()) if isinstance(rename, Mapping) else []
-        self._to_path, self._to_name = _RenameTable(entries), _RenameTable([(new, old) for old, new in entries if new is not None])
+        self._to_path, self._to_name = (
+            _RenameTable(entries),
+            _RenameTable([(new, old) for old, new in entries if new is not None]),
+        )
         self._stacked = _checked_stacked(stacked, paths)
         patterns = transpose.items() if isinstance(transpose, Mapping) else [(transpose, None)] if transpose else []
         self._patterns: dict[str, str | None] = {}

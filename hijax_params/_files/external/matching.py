@@ -6,7 +6,6 @@ loader. A tensor may name a tie or an adapted weight, so the weight that it is *
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from typing import Generic
@@ -78,7 +77,9 @@ class Matcher(Generic[T]):
         With `with_state`, random keys and counters that are arrays need a tensor too.
         """
         model = self.model
-        filled = {(model.destination(site).identity, index) for site, pieces in self._pieces.items() for index in pieces}
+        filled = {
+            (model.destination(site).identity, index) for site, pieces in self._pieces.items() for index in pieces
+        }
         identities = {identity for identity, _ in filled}
 
         def lacking(site: Site) -> list[str]:
@@ -88,9 +89,16 @@ class Matcher(Generic[T]):
             )
             if below and (has_parts or not conversion.takes_value(destination)):
                 return [path for part in model.parts[site].values() for path in lacking(part)]
-            if destination.is_tie or destination not in (site, *below):  # a tie needs no tensor, and its target is listed
+            if destination.is_tie or destination not in (
+                site,
+                *below,
+            ):  # a tie needs no tensor, and its target is listed
                 return []
-            return [path for index, path in model.weights[site].pieces.items() if (destination.identity, index) not in filled]
+            return [
+                path
+                for index, path in model.weights[site].pieces.items()
+                if (destination.identity, index) not in filled
+            ]
 
         wanted = (x for x in model.weights.values() if x.is_weight or (with_state and type(x.leaf) not in NUMBERS))
         return [path for weight in wanted if weight.site.owner is None for path in lacking(weight.site)]
@@ -130,13 +138,19 @@ class Matcher(Generic[T]):
             loader.reads.append((weight.host_size, steps[weight.site]))
         untrained = adapter_base.untrained_doras(model, set(steps))
         factors = adapter_base.abstract_factors(model)
-        state = [x for x, weight in model.weights.items() if isinstance(weight.leaf, jax.ShapeDtypeStruct) and not weight.is_weight]
+        state = [
+            x
+            for x, weight in model.weights.items()
+            if isinstance(weight.leaf, jax.ShapeDtypeStruct) and not weight.is_weight
+        ]
 
         def new_leaf(site: Site) -> object:
             if site in steps:
                 return steps[site]()
             weight, seed = model.weights[site], jax.random.key(0) if key is None else key
-            value = adapter_base.initial_factor(site, seed) if weight.is_weight else conversion.initial_state(weight, seed)
+            value = (
+                adapter_base.initial_factor(site, seed) if weight.is_weight else conversion.initial_state(weight, seed)
+            )
             return conversion.put_value(loader, weight.leaf, value)
 
         tree = loader.run(lambda: model.sites.map(new_leaf, [*steps, *factors, *state]))
@@ -185,7 +199,9 @@ class Matcher(Generic[T]):
         for index, tensor in self._pieces[b].items():
             theirs = self._pieces[a].get(index)
             if theirs is None or not np.array_equal(
-                self.model.weights[a].axes.to_piece(theirs.fetch()), self.model.weights[b].axes.to_piece(tensor.fetch()), True
+                self.model.weights[a].axes.to_piece(theirs.fetch()),
+                self.model.weights[b].axes.to_piece(tensor.fetch()),
+                True,
             ):
                 first, second = sorted([a.path, b.path])
                 raise ValueError(f"{first!r} and {second!r} are one parameter, but their weights differ. Pass one.")
@@ -195,7 +211,9 @@ class Matcher(Generic[T]):
         tie = self.model.destination(site)
         target = self.model.target(tie)
         source = chosen.get(self.model.destination(target).identity)
-        if source is not None and all(len(self._pieces[x]) == len(self.model.weights[x].pieces) for x in (site, source)):
+        if source is not None and all(
+            len(self._pieces[x]) == len(self.model.weights[x].pieces) for x in (site, source)
+        ):
             whole = (conversion.whole_value(self.model.weights[x], self._pieces[x], cast=True) for x in (source, site))
             ours, theirs = map(jnp.asarray, whole)
             coarsest = next(iter(self._pieces[site].values())).dtype

@@ -15,20 +15,17 @@ from typing import Any, Generic
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from ..._jax.tracing import Tracer
 from ..._jax.types import Shape, T
-from ..._param import Derived, Param, Tie, refs_of, with_parts
+from ..._param import Derived, Param, refs_of
 from ..._trees import paths as _paths
 from ..._trees.reading import Reader
 from ..._trees.sites import Site, Sites
 from ..._trees.walk import unboxed
 from ...derived import Lora, Quantized
 from ...derived._lora import WeightAxes
-from ...derived._merge import Merger
 from .. import pytrees
-from ..tensors import Array, check_range, numbers_of, to_host
 from . import names
 from .layout import Axes, Layout, Rename, Stacked, Transpose
 from .names import dotted, last_key
@@ -139,7 +136,9 @@ class Model(Generic[T]):
         """
         groups = collections.defaultdict(list)
         for weight, name in tensor_names.items():
-            is_linear = not (names.resembles_table(name) or names.is_named_as_conv1d(name) or self.base(weight.site).is_tie)
+            is_linear = not (
+                names.resembles_table(name) or names.is_named_as_conv1d(name) or self.base(weight.site).is_tie
+            )
             if len(weight.axes.shape) == 2 and weight.site.owner is None and is_linear:
                 groups[last_key(name)].append(weight)
         doubted = []
@@ -196,5 +195,3 @@ def adapter_axes(leaf: Any) -> WeightAxes:
 def selector(index: Mapping[int, int]) -> tuple[int | slice, ...]:
     """The subscript that takes these entries along these axes."""
     return tuple(index.get(axis, slice(None)) for axis in range(max(index, default=-1) + 1))
-
-

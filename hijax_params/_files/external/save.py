@@ -20,7 +20,7 @@ from ..checkpoints import manifest
 from ..errors import listing
 from ..reader import MODEL, PathLike, checked_path
 from ..tensors import DTYPES, Tensor, check_range, require_numbers
-from .layout import Layout, Rename, Stacked, Transpose
+from .layout import Rename, Stacked, Transpose
 from .model import Model, Weight, has_trained_adapter
 from .values import Values
 

@@ -22,18 +22,18 @@ from ..._param import Derived, Param, refs_of
 from ..._rules import formula
 from ..._trees import paths as _paths
 from ..._trees.reading import Reader
-from ..._trees.sites import Site, Sites
+from ..._trees.sites import Site
 from ..._trees.walk import Keys, unboxed
 from ...derived import Quantized
 from .. import errors, pytrees, reader
 from ..checkpoints import manifest
 from ..checkpoints.manifest import Node
 from ..tensors import DTYPES, Array, Tensor, tensor_of
-from .quantized.detection import dequantized
-from .quantized.tensor import NativeTensor
-from .names import dotted
 from .matching import Matcher
 from .model import Model, has_formula, has_trained_adapter
+from .names import dotted
+from .quantized.detection import dequantized
+from .quantized.tensor import NativeTensor
 from .save import MERGED
 
 Named = Iterator[tuple[str, Tensor]]
@@ -76,7 +76,11 @@ def _of_files(matcher: Matcher[T], files: reader.OpenFiles) -> Named:
             yield _paths.join(keys), dataclasses.replace(tensor, is_weakly_typed=node.get("form") == "python")
         if "fn" in node and node["children"]:
             parts = {key: checkpoint.tensors[x["tensor"]] for key, x in manifest.children(node) if "tensor" in x}
-            if node["fn"].get("name") == Quantized.name and parts and _takes_quantized_whole(matcher, _paths.join(keys)):
+            if (
+                node["fn"].get("name") == Quantized.name
+                and parts
+                and _takes_quantized_whole(matcher, _paths.join(keys))
+            ):
                 yield _paths.join(keys), NativeTensor.of(formula.decode(node["fn"]), parts)
                 return
             _compare_functions(matcher, _paths.join(keys), node["fn"])
@@ -96,7 +100,10 @@ def _of_tree(matcher: Matcher[T], tree: object) -> Named:
         if not _is_same_tie(matcher, site):  # such a tie has no numbers, and follows its target in both trees
             is_merged = has_trained_adapter(model().untied(site).leaf)
             leaf = site.leaf
-            yield name, Tensor(leaf.dtype.name, leaf.shape, lambda: Reader(model().sites).value(site), is_merged=is_merged)
+            yield (
+                name,
+                Tensor(leaf.dtype.name, leaf.shape, lambda: Reader(model().sites).value(site), is_merged=is_merged),
+            )
 
     def below(node: object, keys: Keys) -> Named:
         content, name = unboxed(node)[0], _paths.join(keys)
@@ -125,8 +132,7 @@ def _of_tree(matcher: Matcher[T], tree: object) -> Named:
 
 
 def _takes_quantized_whole(matcher: Matcher[T], name: str) -> bool:
-    """Whether the source's `hp.quantize` weight is added as one tensor. Its parts may go only to another such weight.
-    """
+    """Whether the source's `hp.quantize` weight is added as one tensor. Its parts may go only to another such weight."""
     if (site := _site_for(matcher, name)) is not None:
         return matcher.keep_quantized or not has_formula(site.leaf, Quantized)
     codes = _site_for(matcher, f"{name}/codes")

@@ -1,23 +1,17 @@
-"""An adapter's folder: its two files, the entries of `adapter_config.json`, and our own record in the weights' header.
+"""The entries of `adapter_config.json`.
 
 PEFT gains options with each release. So the ones that are safe are listed, and any other is refused once it is set.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from ... import errors, jsonio, reader
-
-CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+PREFIX = "base_model.model."  # before the name of each tensor
 ROWS = ".token_adapter.trainable_tokens_delta"  # after the name of a table
-RECORD = "hijax_params.adapter"
-_INPUTS_BY_PATH = "hijax_params.inputs"  # all that version 0.1 recorded
 
 # fmt: off
 READ = {
@@ -34,90 +28,22 @@ _SAFE = {
 }
 # fmt: on
 _STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights too
-_MLX = "an adapter of mlx-lm, which is not read. Fuse it with mlx_lm.fuse, and read the result with hp.load_weights"
-_FUSE = "which is not read. Fuse it into its model with diffusers, and read the result with hp.load_weights"
-_OTHER_FILES = {  # by the name of a tensor
-    r"\.lora_[ab]$": _MLX,
-    r"\.lora_down\.weight$": f"a LoRA in the format of Kohya's scripts, {_FUSE}",
-    r"^(unet|transformer|text_encoder(_\d)?)\..*lora": f"a LoRA of diffusers, {_FUSE}",
-}
+MLX = "an adapter of mlx-lm, which is not read. Fuse it with mlx_lm.fuse, and read the result with hp.load_weights"
 MAX_PATTERN_STEPS = 2**23
 
 
-def files(path: Path) -> tuple[Path, Path]:
-    """The config and the weights, from their folder or from either of them."""
-    folder = path.parent if path.is_file() else path
-    config = path if path.suffix.lower() == ".json" and path.is_file() else folder / CONFIG
-    weights = path if path.is_file() and path != config else folder / WEIGHTS
-    if not (config.exists() and weights.exists()):
-        for file in [weights] if weights.exists() else sorted(folder.glob("*.safetensors"))[:1]:
-            _refuse_other_files(file)
-    if not weights.exists():
-        if (folder / "adapter_model.bin").exists():
-            raise ValueError(f"the folder has no {WEIGHTS}, and 'adapter_model.bin' is {errors.PICKLE}")
-        raise errors.missing(weights, f"an adapter is a folder with {CONFIG} and {WEIGHTS}")
-    return config, weights
-
-
-def _refuse_other_files(file: Path) -> None:
-    with reader.opened(str(file)) as source:
-        names = list(source.tensors)
-    for pattern, kind in _OTHER_FILES.items():
-        if any(re.search(pattern, name) for name in names):
-            raise ValueError(f"{file.name!r} is {kind}.")
-    if not any("lora" in name for name in names):
-        raise ValueError(f"{file.name!r} holds weights, and no adapter. Use hp.load_weights.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Original:
-    """A module's adapter as the saved tree had it. The file itself has one rank and one alpha for all modules."""
-
-    rank: int
-    alpha: float
-    is_input: list[bool] | None  # for each axis of the weight's tensor. None if the weight's name tells
-    is_flipped: bool  # whether the tree's adapter had its inputs and outputs the other way round
-    inputs_from: str
-    frozen: list[str]  # which of its parts
-    name: str  # of the weight's tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """What PEFT's format cannot say of the tree that was saved. It is empty for the files of other tools."""
-
-    modules: dict[str, Original]
-    frozen: list[str] | None  # the tensors that were saved whole and did not train
-    inputs_by_path: dict[str, list[bool]]
-
-    @classmethod
-    def of(cls, metadata: Mapping[str, str]) -> Record:
-        found, old = (jsonio.parse_json(metadata.get(key, "{}"), f"entry {key!r}") for key in (RECORD, _INPUTS_BY_PATH))
-        try:
-            modules = {name: Original(**fields) for name, fields in found.get("modules", {}).items()}
-            for module in modules.values():
-                _check_number("rank", module.rank, whole=True)
-                _check_number("alpha", module.alpha, whole=False)
-            for flags in (*old.values(), *(x.is_input for x in modules.values() if x.is_input is not None)):
-                if {*map(repr, flags)} != {"True", "False"}:
-                    raise ValueError(f"{flags!r:.60} does not divide a weight's axes into inputs and outputs")
-        except (AttributeError, TypeError, ValueError) as error:
-            raise errors.damaged(f"its record of the saved tree cannot be read ({error})") from None
-        return cls(modules, found.get("frozen"), old)
-
-
 class Config:
-    """The checked entries of a config. With `exact`, the keys of its patterns match only whole names."""
+    """The checked entries of a config."""
 
-    def __init__(self, entries: Mapping[str, Any], exact: bool = False) -> None:
+    def __init__(self, entries: Mapping[str, Any]) -> None:
         _check_options(entries)
         self.entries = entries
         self.use_dora, self.fan_in_fan_out = bool(entries.get("use_dora")), bool(entries.get("fan_in_fan_out"))
         self.modules_to_save, self.target_parameters = (
             _names(entries, name) for name in ("modules_to_save", "target_parameters")
         )
-        self._ranks = _patterns(entries, "r", "rank_pattern", exact)
-        self._alphas = _patterns(entries, "lora_alpha", "alpha_pattern", exact)
+        self._ranks = _patterns(entries, "r", "rank_pattern")
+        self._alphas = _patterns(entries, "lora_alpha", "alpha_pattern")
 
     def rank(self, name: str) -> int:
         return int(next(number for pattern, number in self._ranks if pattern.fullmatch(name)))
@@ -158,7 +84,7 @@ def ends_with(name: str, keys: str) -> bool:
 
 def _check_options(entries: Mapping[str, Any]) -> None:
     if "lora_parameters" in entries:
-        raise ValueError(f"it is {_MLX}.")
+        raise ValueError(f"it is {MLX}.")
     if entries.get("peft_type") != "LORA":
         raise ValueError(f"peft_type is {entries.get('peft_type')!r:.60}, and only 'LORA' adapters can be read.")
     refused = [
@@ -191,8 +117,8 @@ def _check_number(where: str, x: Any, whole: bool) -> None:
         )
 
 
-def _patterns(entries: Mapping[str, Any], name: str, key: str, exact: bool) -> list[tuple[re.Pattern[str], float]]:
-    """The numbers for some modules, and last the one for all others."""
+def _patterns(entries: Mapping[str, Any], name: str, key: str) -> list[tuple[re.Pattern[str], float]]:
+    """The pattern and the number of each entry under `key`, and last the number under `name`, for all other modules."""
     patterns, found, steps = entries.get(key) or {}, [], 0
     _check_number(name, entries.get(name), whole=name == "r")
     if not isinstance(patterns, dict):
@@ -205,7 +131,7 @@ def _patterns(entries: Mapping[str, Any], name: str, key: str, exact: bool) -> l
                 "group and at most three of * and +, or list the modules' names."
             )
         try:
-            found.append((re.compile(text if exact else rf"(.*\.)?({text})"), number))
+            found.append((re.compile(rf"(.*\.)?({text})"), number))
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(
                 f"{key} has the key {text!r:.60}, which is no regular expression for the end of a name: {error}."

@@ -1,4 +1,4 @@
-"""A safetensors file with a JSON config beside it, as PEFT's adapters are.
+"""An adapter's folder, which has a safetensors file and a JSON config.
 
 Both names are fixed, and no system call renames two files. So the weights carry a copy of their config, and renaming
 them is the step that counts. A config that differs is moved aside before that step and written after it. Other tools
@@ -9,23 +9,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ... import atomic, reader, safetensors
-from ...errors import within
+from ... import atomic, errors, reader, safetensors
 from ...jsonio import Json, json_bytes, parse_json, read_json
-from ...reader import Source
 from ...tensors import Tensor
+from .config import MLX
 
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _COPY = "hijax_params.config"  # in the metadata of the weights
+_FUSE = "which is not read. Fuse it into its model with diffusers, and read the result with hp.load_weights"
+_OTHER_FILES = {  # by the name of a tensor
+    r"\.lora_[ab]$": MLX,
+    r"\.lora_down\.weight$": f"a LoRA in the format of Kohya's scripts, {_FUSE}",
+    r"^(unet|transformer|text_encoder(_\d)?)\..*lora": f"a LoRA of diffusers, {_FUSE}",
+}
 
 
-def write(
-    file: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], config_file: Path, config: object
-) -> None:
-    """Replace the pair, in a folder that is made if need be."""
+def write(folder: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], config: object) -> None:
+    """Replace the two files. The folder is made if need be."""
+    file, config_file = folder / WEIGHTS, folder / CONFIG
     text = json_bytes(config)
     content = functools.partial(safetensors.write, tensors=tensors, metadata={**metadata, _COPY: text.decode()})
 
@@ -55,28 +62,52 @@ def write(
 
 
 def _match_config(file: Path, config_file: Path) -> None:
-    """Two writers may leave the weights of one with the config of the other. So each ends by mending that."""
+    """Two writers may leave the weights of one with the config of the other. So each ends by comparing the two."""
     while True:
         with reader.opened(os.fspath(file)) as source:
             text = source.metadata.get(_COPY, "").encode()
             if text and _bytes_of(config_file) != text:
-                with atomic.staged({config_file: lambda stream, text=text: stream.write(text)}) as (temporary,):  # type: ignore[misc]
-                    atomic.rename(temporary, config_file)
+                atomic.replace(config_file, operator.methodcaller("write", text))
             elif source.is_current:
                 return
 
 
+def located(path: Path) -> tuple[Path, Path]:
+    """The config and the weights, from their folder or from either of them."""
+    folder = path.parent if path.is_file() else path
+    config = path if path.suffix.lower() == ".json" and path.is_file() else folder / CONFIG
+    weights = path if path.is_file() and path != config else folder / WEIGHTS
+    if not (config.exists() and weights.exists()):
+        for file in [weights] if weights.exists() else sorted(folder.glob("*.safetensors"))[:1]:
+            _refuse_other_files(file)
+    if not weights.exists():
+        if (folder / "adapter_model.bin").exists():
+            raise ValueError(f"the folder has no {WEIGHTS}, and 'adapter_model.bin' is {errors.PICKLE}")
+        raise errors.missing(weights, f"an adapter is a folder with {CONFIG} and {WEIGHTS}")
+    return config, weights
+
+
+def _refuse_other_files(file: Path) -> None:
+    with reader.opened(str(file)) as source:
+        names = list(source.tensors)
+    for pattern, kind in _OTHER_FILES.items():
+        if any(re.search(pattern, name) for name in names):
+            raise ValueError(f"{file.name!r} is {kind}.")
+    if not any("lora" in name for name in names):
+        raise ValueError(f"{file.name!r} holds weights, and no adapter. Use hp.load_weights.")
+
+
 @contextlib.contextmanager
-def opened(file: Path, config_file: Path, given: str) -> Iterator[tuple[Source, Json, Json | None]]:
+def opened(file: Path, config_file: Path, given: str) -> Iterator[tuple[reader.OpenFiles, Json, Json | None]]:
     """The weights, their config, and the config that they were saved with, or None if another tool saved them.
 
     The two configs differ if the file was edited, or comes from another save. `given` is the path that the user named.
     """
     for _ in range(reader.ATTEMPTS):
         with reader.opened(os.fspath(file), given) as source:
-            with within(file, given):
+            with errors.within(file, given):
                 saved = parse_json(source.metadata[_COPY], "config") if _COPY in source.metadata else None
-            with within(config_file, given):
+            with errors.within(config_file, given):
                 config = _read_config(config_file, saved)
             if source.is_current:
                 yield source, config, saved

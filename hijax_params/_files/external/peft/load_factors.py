@@ -1,316 +1,120 @@
-"""Which weight of a tree each pair of PEFT's factors belongs to, and which way round."""
+"""Making adapted weights from the factors that `match_factors.py` has matched with them.
+
+PEFT adapts a module and leaves its weight alone. So a tie to a weight that gets factors points to that weight's base
+afterwards, unless the file has the same factors for both.
+"""
 
 from __future__ import annotations
 
-import collections
+import copy
 import dataclasses
 import functools
-import math
-import re
 from collections.abc import Mapping
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ...._jax.types import Shape
-from ...._trees import paths as _paths
+from ...._jax.types import Shape, T
+from ...._param import Derived, Param, Tie, with_parts
+from ...._trees.reading import Reader
 from ...._trees.sites import Site
 from ....derived import Lora
-from ...tensors import Tensor, to_host
-from ..matching import Loader
-from ..model import Weight, has_formula
-from . import modules as naming
-from .config import Config, Original, Record, ends_with
-from .factors import Factoring
-from .modules import Modules, last_key
-
-FACTOR = re.compile(
-    r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<side>[AB]|magnitude_vector)(\.default)?(\.weight)?"
-)
+from ....derived._lora import adapter, initial_factors, key_for
+from ...loader import Loader
+from ...pytrees import is_abstract
+from ...tensors import to_host
+from ..conversion import put_value
+from ..model import has_formula
+from .match_factors import Match
+from .modules import Modules
 
 
-@dataclasses.dataclass(frozen=True)
-class Pair:
-    module: str
-    down: Tensor
-    up: Tensor
-    length: Tensor | None
-    is_table: bool
-    is_parameter: bool  # PEFT found it by target_parameters
-    original: Original | None
-    stored_rank: int
-    stored_alpha: float
+def with_factors(modules: Modules[T], matches: Mapping[Site, Match], removed: list[Site], loader: Loader) -> T:
+    """The tree with an adapter for each match, and with no adapter at the sites in `removed`."""
+    followers = _followers(modules, matches)
+    adapted, changed = matches.keys() - followers, {*matches, *removed}
 
-    @property
-    def rank(self) -> int:
-        return min(self.original.rank, self.stored_rank) if self.original else self.stored_rank
+    def new(site: Site) -> Param | Derived:
+        inner = modules.base(site)
+        base = inner.leaf if isinstance(inner.leaf, Derived) else inner.param
+        if inner.is_tie:
+            target = _target(modules, inner)
+            to = target.path + "/base" * (target in adapted and site not in followers)
+            to = to if target in changed else modules.target(inner).path
+            base = Derived(dataclasses.replace(inner.leaf.fn, path=site.path + "/base" * (site in adapted), to=to))
+        return _adapted(modules, site, base, matches[site], loader) if site in adapted else base
 
-    @property
-    def alpha(self) -> float:
-        return self.original.alpha if self.original else self.stored_alpha
-
-    @property
-    def scale(self) -> float:
-        return self.stored_alpha / self.stored_rank
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        return math.prod(self.down.shape[1:]), self.up.shape[0]
+    ties = [site for site in modules.exported if site.is_tie and _target(modules, site) in changed]
+    # A Param in two places gets the adapter of the first, and a table's is the one that was saved.
+    tables_first = sorted(matches, key=lambda site: not matches[site].widest.is_table)
+    return modules.sites.map(new, [*tables_first, *removed, *ties])
 
 
-@dataclasses.dataclass(frozen=True)
-class Match:
-    """The factors for the layers of one weight, how PEFT divides its axes, and how its adapter is to divide them."""
-
-    pairs: dict[Shape, Pair]
-    theirs: Factoring
-    own: Factoring
-    inputs_from: str
-    is_table: bool
-
-    def factors(
-        self,
-        index: Shape,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Our `a` and `b` of one layer, at the file's scale."""
-        pair = self.pairs[index]
-        a, b = self.theirs.from_peft(to_host(pair.down.fetch()), to_host(pair.up.fetch()))
-        a, b = (a, b) if self.own == self.theirs else (b.mT, a.mT)
-        return a[:, :, : pair.rank], b[:, : pair.rank]
-
-    def has_change_of(self, other: Match) -> bool:
-        """Whether the two have the same factors, as those of a table and of its tied head have."""
-        is_flipped = self.own.inputs != other.own.inputs
-        if self.pairs.keys() != other.pairs.keys() or (is_flipped and self.own.flipped.inputs != other.own.inputs):
-            return False
-        for index, pair in self.pairs.items():
-            a, b = other.factors(index)
-            theirs, lengths = other.pairs[index], [x.length.fetch() for x in (pair, other.pairs[index]) if x.length]
-            is_same = all(map(np.array_equal, self.factors(index), (b.mT, a.mT) if is_flipped else (a, b)))
-            if (
-                not is_same
-                or pair.scale != theirs.scale
-                or (lengths and (is_flipped or (lengths[0] != lengths[1]).any()))
-            ):
-                return False
-        return True
+def _followers(modules: Modules[T], matches: Mapping[Site, Match]) -> set[Site]:
+    """The ties that have the factors of their target, and so go on following it."""
+    found = set()
+    for site, match in matches.items():
+        base = modules.base(site)
+        for other in (weight.site for weight in modules.others(match.own.weight)):
+            is_same = other in matches and match.has_change_of(matches[other])
+            if other.identity == site.identity and not is_same:
+                raise ValueError(
+                    f"{site.path!r}: it stands in two places, and PEFT adapts each on its own. Use hp.tie."
+                )
+            if is_same and base.is_tie and base.leaf.fn.fn is None and _target(modules, base) is other:
+                found.add(site)
+    return found
 
 
-class Matcher:
-    def __init__(self, modules: Modules, config: Config, record: Record) -> None:
-        self.modules, self.config, self.record = modules, config, record
-        self._loader = Loader(modules.layout, cast=True)
-        self.problems: list[str] = []
-        self._pairs: dict[Weight, dict[Shape, Pair]] = collections.defaultdict(dict)
-
-    def find(self, path: str) -> list[tuple[Weight, Shape]]:
-        weights = self.modules.weights
-        return [(weights[x.site], index) for x, index in self._loader.find(path) if x.site in weights]
-
-    def weight_of(self, module: str, name: str | None = None) -> tuple[Weight, Shape] | None:
-        """The layer that is this module's weight, or its parameter `name`. Flax's and Haiku's names need no rename."""
-        if (path := self.modules.layout.path(name or f"{module}.weight")) is None:
-            return None
-        stem = path[: -len(".weight")] if path.endswith((".weight", "/weight")) else path
-        paths = (path, *(f"{stem}/{key}" for key in (*naming.KERNELS, *naming.TABLES)), stem)
-        found = next(filter(None, map(self.find, paths)), [])
-        if len(found) == 1:
-            return found[0]
-        problem = f"{'several weights have' if found else 'no weight has'} the path {path!r}. Pass rename= or stacked=."
-        if module.endswith(".base_layer.out_proj") or self.find(f"{stem}.in_proj_weight"):
-            problem = "it adapts a torch.nn.MultiheadAttention, which is not read. Merge it with merge_and_unload()."
-        self.problems.append(f"{module!r}: {problem}")
-        return None
-
-    def match(self, tensors: Mapping[str, Tensor]) -> dict[Site, Match]:
-        if not tensors:
-            raise ValueError("it has no tensors named lora_A and lora_B. For a model's weights, use hp.load_weights.")
-        found = [match for name in tensors if (match := FACTOR.fullmatch(name))]
-        tables = {match["module"] for match in found if match["table"]}
-        sides: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
-        for match in found:
-            sides[match["module"]][match["side"]] = tensors[match[0]]
-        for module, own in sides.items():
-            self._add(module, own, module in tables)
-        matches = {}
-        for weight, pairs in self._pairs.items():
-            with _paths.at(weight.site.path):
-                matches[weight.site] = self._oriented(weight, pairs)
-        return {site: match for site, match in matches.items() if match}
-
-    def _add(self, module: str, sides: dict[str, Tensor], is_table: bool) -> None:
-        down, up, length = (sides.get(side) for side in ("A", "B", "magnitude_vector"))
-        if down is None or up is None or min(len(down.shape), len(up.shape)) < 2:
-            return self.problems.append(f"{module!r}: it needs two matrices, lora_A and lora_B. The file is damaged.")
-        original = self.record.modules.get(module)
-        parameter = self._parameter(module, {math.prod(down.shape[1:]), up.shape[0]}, original)
-        if parameter == "" or (found := self.weight_of(module, parameter)) is None:
-            return None
-        (weight, index), key = found, parameter or module
-        rank, shape = self.config.rank(key), weight.axes.tensor_shape
-        pair = Pair(module, down, up, length, is_table, bool(parameter), original, rank, self.config.alpha(key))
-        stored = rank * (shape[0] if parameter and len(shape) == 3 else 1)
-        if len(up.shape) > 2 and down.shape[0] == rank > up.shape[1]:
-            problem = "it adapts a convolution in groups, which is not read. PEFT cannot merge it either."
-        elif not down.shape[0] == math.prod(up.shape[1:]) == stored:
-            problem = f"the config gives it rank {rank}, but its factors are {down.shape} and {up.shape}."
-        elif (length and math.prod(length.shape)) != (up.shape[0] if self.config.use_dora else None):
-            problem = f"use_dora is {self.config.use_dora}, but its lora_magnitude_vector is {length and length.shape}."
-        elif (first := self._pairs[weight].setdefault(index, pair)) is not pair:
-            problem = f"{first.module!r} would load into {weight.pieces[index]!r} too. Skip one with rename=."
-        else:
-            return None
-        return self.problems.append(f"{module!r}: {problem}")
-
-    def _parameter(self, wrapper: str, sizes: set[int], original: Original | None) -> str | None:
-        """The name of the parameter, if these factors come from target_parameters. Empty if that is left open.
-
-        PEFT wraps a module once for each such parameter, in the order of their definition, which no file states.
-        """
-        module = re.sub(r"(\.base_layer)+$", "", wrapper)
-        names = {f"{module}.{last_key(x)}" for x in self.config.target_parameters}
-        names = {name for name in names if any(ends_with(name, x) for x in self.config.target_parameters)}
-        paths = {name: self.modules.layout.path(name) for name in sorted(names)}
-        found = {name: x for name, path in paths.items() if path and (x := self.find(path))}
-        if original is not None:
-            return original.name if original.name in names else None
-        if len(found) < 2:
-            return next(iter(found), None)
-        if sorted(map(last_key, found)) == sorted(naming.EXPERTS) and wrapper.count(".base_layer") < 2:
-            return f"{module}.{naming.EXPERTS[wrapper == module]}"
-        fitting = [name for name, x in found.items() if set(x[0][0].axes.tensor_shape[-2:]) == sizes]
-        if len(fitting) == 1:
-            return fitting[0]
-        renamed = self.modules.layout.path(f"{wrapper}.weight")
-        if named := [name for name, x in found.items() if renamed and self.find(renamed) == x]:
-            return named[0]
-        self.problems.append(
-            f"{wrapper!r}: the file does not say which of {', '.join(found)} it adapts. The more `.base_layer` it has, "
-            f"the earlier the class defines that one. Give its path with rename={{'{wrapper}.weight': ...}}."
-        )
-        return ""
-
-    def _first(self, weight: Weight) -> Pair:
-        return next(iter(self._pairs[weight].values()))
-
-    def _fitting(self, weight: Weight) -> list[Factoring]:
-        """The divisions of the weight's axes that the shapes of its factors allow."""
-        pairs = self._pairs[weight].values()
-        pair, is_matrix = self._first(weight), len(weight.axes.groups) == 2
-        has_experts = pair.is_parameter and len(weight.axes.groups) == 3
-        recorded = pair.original.is_input if pair.original else self.record.inputs_by_path.get(weight.site.path)
-        options, stated = Factoring.all_for(weight, has_experts), None
-        if not pair.is_table and len(pair.down.shape) == 2:
-            stated = self.modules.stated_inputs(weight, has_experts)
-        if is_matrix and (pair.is_table or pair.is_parameter):
-            options = [Factoring.of(weight, [pair.is_table, not pair.is_table])]
-        elif recorded and len(recorded) == len(weight.axes.groups):
-            options = [Factoring.of(weight, recorded, has_experts)]
-        elif len(pair.down.shape) > 2:  # a convolution, whose factor shows the order of its inputs
-            is_in_order = pair.down.shape[1:] == weight.axes.tensor_shape[1:]
-            options = options[:1] * (is_in_order and not (naming.is_flax(weight) and weight.axes.is_identity))
-        elif (known := _known_inputs(weight)) and not (stated or has_experts or known.is_convolution):
-            options = [known]
-        else:
-            told = stated or _adapted_as(weight, has_experts)
-            options = [x for x in dict.fromkeys([*options, told]) if x and not x.is_convolution]
-        return [option for option in options if all(option.sizes == pair.sizes for pair in pairs)]
-
-    def _oriented(self, weight: Weight, pairs: dict[Shape, Pair]) -> Match | None:
-        pair, fitting = self._first(weight), self._fitting(weight)
-        if not fitting:
-            self.problems.append(f"{pair.module!r}: {_why_not(weight, pair)}")
-            return None
-        has_experts = fitting[0].has_experts
-        theirs = fitting[0] if len(fitting) == 1 else self._settled(weight, fitting)
-        if theirs is None:
-            self.problems.append(
-                f"{pair.module!r}: {weight.site.path!r} has as many inputs as outputs, and the file leaves open which "
-                "are which. Pass in_axes=: -1 for the layout of torch.nn.Linear, and -2 if the inputs come first, as "
-                "in GPT-2's layers. A dict gives each `where` its own."
-            )
-            return None
-        own, inputs_from = theirs, "lookup" if pair.is_table else "given"
-        old, recorded = _adapted_as(weight, has_experts), self.record.inputs_by_path.get(weight.site.path)
-        if pair.original:
-            own, inputs_from = theirs.flipped if pair.original.is_flipped else theirs, pair.original.inputs_from
-        elif recorded and len(recorded) == len(theirs.is_input):
-            own = theirs if recorded == theirs.is_input else theirs.flipped
-        elif old == theirs.flipped and not self.config.use_dora:  # the same change, in the factors that the tree has
-            own, inputs_from = theirs.flipped, "lookup" if pair.is_table else weight.leaf.fn.inputs_from
-        return Match(pairs, theirs, own, inputs_from, pair.is_table)
-
-    def _settled(self, weight: Weight, fitting: list[Factoring]) -> Factoring | None:
-        """Which way round a square weight is."""
-        pair, has_experts = self._first(weight), fitting[0].has_experts
-        if stated := self.modules.stated_inputs(weight, has_experts):
-            return stated if stated in fitting else None
-        if has_experts:  # their module tells PEFT how all its tensors lie, and PEFT's versions disagree on its meaning
-            module = naming.parent(weight.site.path)
-            siblings = [self._fitting(x) for x in self._pairs if naming.parent(x.site.path) == module]
-            told = {x[0].inputs_first for x in siblings if len(x) == 1 and x[0].has_experts}
-            return next(x for x in fitting if x.inputs_first in told) if len(told) == 1 else None
-        if self._is_head(weight):
-            return fitting[0]
-        if pair.original:  # it recorded no inputs, as the name tells them
-            return next(filter(self._is_expected, fitting), None)
-        # A model with GPT-2's layers has others too, such as its head, so there the flag needs the name to agree.
-        if self.config.fan_in_fan_out and not (naming.is_named_as_conv1d(pair.module) or naming.is_flax(weight)):
-            layers = [x for x in self._pairs if not self._first(x).is_table]
-            if len(layers) > 1:
-                return None
-        expected = [x for x in fitting if self._is_expected(x)]
-        return expected[0] if len(expected) == 1 and naming.is_flax(weight) not in self._mixed else None
-
-    def _is_head(self, weight: Weight) -> bool:
-        """Whether it is tied to a table, whose rows are then its outputs."""
-        return any(naming.is_named_as_table(x.site.path) for x in self.modules.others(weight))
-
-    def _is_expected(self, factoring: Factoring) -> bool:
-        if naming.is_flax(factoring.weight):
-            return naming.has_flax_layout(factoring)
-        return factoring.inputs_first == self.config.fan_in_fan_out
-
-    @functools.cached_property
-    def _mixed(self) -> set[bool]:
-        """Whether a matrix lies otherwise than expected, among Flax's names (True) and among the others (False).
-
-        PEFT overwrites fan_in_fan_out at each layer that it adapts, so in a mixed model that tells only of the last.
-        """
-        found = set()
-        for weight in (x for x in self.modules.weights.values() if len(x.axes.groups) == 2):
-            pair = self._first(weight) if weight in self._pairs else None
-            if (pair and (pair.is_table or pair.is_parameter)) or self._is_head(weight):
-                continue
-            fitting = self._fitting(weight) if pair else []
-            known = fitting[0] if len(fitting) == 1 else self.modules.inputs_by_bias(weight)
-            if known is None and naming.is_named_as_conv1d(pair.module if pair else weight.site.path):
-                known = None if naming.is_flax(weight) else Factoring.of(weight, [True, False])
-            if known is not None and not self._is_expected(known):
-                found.add(naming.is_flax(weight))
-        return found
+def _target(modules: Modules[T], tie: Site) -> Site:
+    """The weight that a tie points to, or to whose base it points."""
+    target = modules.target(tie)
+    return target.owner if target.owner and modules.base(target.owner) is target else target
 
 
-def _why_not(weight: Weight, pair: Pair) -> str:
-    shape, (rows, width) = weight.axes.tensor_shape, pair.sizes if pair.is_table else pair.sizes[::-1]
-    if (pair.is_table or last_key(pair.module) == "lm_head") and shape[1:] == (width,) and rows > shape[0]:
-        return naming.longer_table(weight, rows)
-    told = f" with in_axes={known.inputs}" if (known := _known_inputs(weight)) else ""
-    advice = " For a convolution, pass transpose= with PyTorch's order, 'out in h w'." * (len(pair.down.shape) > 2)
-    return (
-        f"its factors are for {pair.sizes[0]} inputs and {pair.sizes[1]} outputs, which {weight.site.path!r} of shape "
-        f"{weight.axes.shape}{told} does not have.{advice}"
-    )
+def _adapted(modules: Modules[T], site: Site, base: Param | Derived, match: Match, loader: Loader) -> Derived:
+    fn, original = Lora.along(match.own.axes, match.widest.alpha, match.inputs_from), match.widest.original
+    values = _starting_parts(site, base, match)
+    if match.widest.length is not None:
+        values["length"] = np.zeros(match.own.axes.length_shape(base.shape), values["a"].dtype)
+        if len(match.pairs) < len(match.own.weight.pieces):
+            if is_abstract(base):
+                raise ValueError("layers with no DoRA start from the base's numbers. Load the base first.")
+            value = Reader(modules.sites).value(modules.base(site))
+            values["length"][...] = fn.starting_length(jnp.asarray(values["a"]), jnp.asarray(values["b"]), value)
+    _copy_layers(match, values)
+    new, old = adapter(fn, base, {name: jnp.asarray(x) for name, x in values.items()}), site.leaf
+    for name in set(original.frozen if original else ()) & values.keys():
+        new.parts[name].frozen = True
+    if not (has_formula(old, Lora) and old.fn == fn and _shapes(old) == _shapes(new)):
+        return new
+    # Parts that fit keep their rules, and are filled in place if they are Refs.
+    parts = dict(copy.copy(old).parts)
+    filled = {name: put_value(loader, parts[name], x.astype(parts[name].dtype)) for name, x in values.items()}
+    return with_parts(fn, parts | filled | ({"base": base} if has_formula(base, Tie) else {}))
 
 
-def _known_inputs(weight: Weight) -> Factoring | None:
-    """Those of the adapter that the weight has already, unless they are only the default."""
-    old = _adapted_as(weight, has_experts=False)
-    return old if old and naming.has_known_inputs(weight.leaf) else None
+def _starting_parts(site: Site, base: Param | Derived, match: Match) -> dict[str, np.ndarray]:
+    """The factors as `hp.lora` starts them, so that layers and ranks which the file lacks can train."""
+    rank, key = match.widest.rank, key_for(jax.random.key(0), site.path)
+    start = functools.partial(initial_factors, match.own.axes, base, rank, key)
+    if sum(pair.rank for pair in match.pairs.values()) < rank * len(match.own.weight.pieces):
+        return {name: np.array(to_host(x)) for name, x in start().items()}
+    # The file has every number, and drawing random ones would compile a program for each shape.
+    return {name: np.zeros(x.shape, x.dtype) for name, x in jax.eval_shape(start).items()}
 
 
-def _adapted_as(weight: Weight, has_experts: bool) -> Factoring | None:
-    """How the adapter that the weight has already divides it, if that has factors for the same layers."""
-    if not has_formula(leaf := weight.leaf, Lora):
-        return None
-    axes = leaf.fn.axes(leaf.shape, leaf.parts["a"].shape)
-    return found if (found := Factoring(weight, axes.inputs, has_experts)).axes == axes else None
+def _copy_layers(match: Match, parts: Mapping[str, np.ndarray]) -> None:
+    """Write the file's numbers into `parts`. The layers of a stack share one scale, so `b` makes up the difference."""
+    own, scale = match.own, match.widest.alpha / match.widest.rank
+    for index, pair in match.pairs.items():
+        a, b = match.factors(index)
+        own.layer(parts["a"], index)[:, :, : pair.rank] = a
+        own.layer(parts["b"], index)[:, : pair.rank] = b.astype(parts["b"].dtype) * (pair.scale / scale)
+        if pair.length is not None:
+            own.layer(parts["length"], index)[...] = own.length_from_peft(to_host(pair.length.fetch()))
+
+
+def _shapes(adapted: Derived) -> dict[str, Shape]:
+    return {name: part.shape for name, part in adapted.parts.items()}

@@ -1,8 +1,7 @@
 """What a tree and its user say about the PyTorch modules that its weights belong to.
 
 PEFT asks a module's class which way round its weight is and whether it is a table. A tree has no classes, so the
-answer comes from an argument, from `hp.lora`, from a shape, or from a name that a framework has fixed. A name that
-merely resembles one can cause an error, and never decides.
+answer comes from an argument, from `hp.lora`, from a shape, or from a name that a framework has fixed.
 """
 
 from __future__ import annotations
@@ -10,27 +9,25 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...._jax.types import Shape, T
 from ...._param import Derived
 from ...._trees import frameworks, selection
 from ...._trees.sites import Site, Where
 from ....derived import Lora
-from ..layout import Layout, dotted
-from ..model import Links, Weight, has_formula, weights_of
+from .. import names
+from ..layout import Rename, Stacked, Transpose
+from ..model import Model, Weight, adapter_axes, has_formula
+from ..names import KERNELS, TABLES, dotted, last_key, parent
 from .factors import Factoring, tensor_axes
 
 InAxes = int | Sequence[int] | Mapping[Any, int | Sequence[int]] | None
 
-KERNELS, TABLES = ("kernel", "w"), ("embedding", "embeddings")  # Flax's and Haiku's names, with the inputs first
-EXPERTS = ["gate_up_proj", "down_proj"]  # in the order in which transformers defines them
-# The names that transformers gives only to tables, and those that it gives to GPT-2's layers with the inputs first.
-_EMBEDDINGS = re.compile(r"embed_(tokens|in|positions)|w[tp]e|shared|(word|tok|position|token_type)_embeddings")
-_CONV1D = ("c_attn", "c_fc", "c_proj", "q_attn")
+ADD_A_HEAD = "Give the tree a head of its own under PEFT's name, which hp.tie ties to the table."
 
 
 def is_flax(weight: Weight) -> bool:
@@ -43,8 +40,8 @@ def has_flax_layout(factoring: Factoring) -> bool:
 
 
 def has_known_inputs(adapted: Any) -> bool:
-    """Whether `hp.lora` was told or shown them. Its default is all axes of a layer but the last."""
-    axes = adapted.fn.axes(adapted.shape, adapted.parts["a"].shape)
+    """Whether `hp.lora` was told or shown the inputs. Its default is all axes of a layer but the last."""
+    axes = adapter_axes(adapted)
     is_default = len(axes.outputs) == 1 and max(axes.inputs) < axes.outputs[0]
     return not is_default or adapted.fn.inputs_from not in ("default", "")
 
@@ -67,24 +64,37 @@ def longer_table(weight: Weight, rows: int) -> str:
     )
 
 
-class Modules:
-    def __init__(self, layout: Layout[Any], in_axes: InAxes = None, embeddings: Where = None) -> None:
-        self.layout, self.links = layout, Links(layout.sites)
-        self.weights = {weight.site: weight for weight in weights_of(layout) if weight.is_exported}
-        self._by_path = {dotted(site.path): weight for site, weight in self.weights.items()}
+class Modules(Model[T]):
+    """A model whose weights belong to modules. `exported` has those that PEFT can see, which are no parts."""
+
+    def __init__(
+        self,
+        tree: T,
+        rename: Rename = None,
+        stacked: Stacked = None,
+        transpose: Transpose = None,
+        in_axes: InAxes = None,
+        embeddings: Where = None,
+    ) -> None:
+        super().__init__(tree, rename, stacked, transpose)
+        self.exported = {site: weight for site, weight in self.weights.items() if weight.is_exported}
+        self._by_path = {dotted(site.path): weight for site, weight in self.exported.items()}
         self.tables = None if embeddings is None else self.selected(embeddings)
         self._in_axes: dict[Weight, int | Sequence[int]] = {}
         for where, axes in in_axes.items() if isinstance(in_axes, Mapping) else [("*", in_axes)]:
             if axes is not None:
                 self._in_axes = dict.fromkeys(self.selected(where), axes) | self._in_axes
 
+    def find(self, path: str) -> list[tuple[Weight, Shape]]:
+        return [(weight, index) for weight, index in super().find(path) if weight.is_exported]
+
     def selected(self, where: Where) -> set[Weight]:
-        """It may select running statistics too. None and an empty list select nothing."""
+        """The weights that `where` selects, running statistics among them. None and an empty list select nothing."""
         if where is None or (isinstance(where, list | tuple | set) and not where):
             return set()
-        sites = copy.copy(self.layout.sites)
-        sites.weights = list(self.weights)
-        return {self.weights[site] for site in selection.weights(sites, where) if site.owner is None}
+        sites = copy.copy(self.sites)
+        sites.weights = list(self.exported)
+        return {self.exported[site] for site in selection.weights(sites, where) if site.owner is None}
 
     def name(self, path: str) -> str:
         """As `Layout.name`, but empty for a weight that `rename` skips or does not know."""
@@ -93,26 +103,33 @@ class Modules:
         return ""
 
     @functools.cached_property
-    def names(self) -> set[str]:
-        """Those of all the tree's tensors, for a tree that is being saved."""
-        return {self.name(path) or dotted(path) for weight in self.weights.values() for path in weight.pieces.values()}
+    def tensor_names(self) -> set[str]:
+        """The names of all the tensors of a tree that is being saved."""
+        return {self.name(path) or dotted(path) for weight in self.exported.values() for path in weight.pieces.values()}
 
     def is_table(self, weight: Weight, use: str = "") -> bool | None:
-        """None if it may be one. `use` is what `used_by` showed of the weight, or of one that it is tied to."""
+        """Whether `weight` is a lookup table, or None if that is open. `use` is the `inputs_from` of its adapter."""
         if len(weight.axes.groups) != 2 or self.tables is not None:
             return len(weight.axes.groups) == 2 and weight in (self.tables or ())
         if self.bias(weight) or last_key(weight.site.path) in KERNELS:
             return False
         name, others = self.name(next(iter(weight.pieces.values()))), self.others(weight)
-        if is_named_as_table(name) or last_key(weight.site.path) in TABLES:
+        if names.is_named_as_table(name) or last_key(weight.site.path) in TABLES:
             return True
         if use in ("lookup", "product") and not others:
             return use == "lookup"
-        is_unclaimed = use == "lookup" and not any(is_named_as_table(self.name(x.site.path)) for x in others)
-        return None if is_unclaimed or resembles_table(name) else False
+        is_unclaimed = use.startswith("lookup") and not any(
+            names.is_named_as_table(self.name(x.site.path)) for x in others
+        )
+        return None if is_unclaimed or names.resembles_table(name) else False
+
+    def is_also_the_head(self, weight: Weight) -> bool:
+        """Whether `used_by` saw the model multiply by this table, where PyTorch has a second module for that."""
+        is_reused = has_formula(weight.leaf, Lora) and weight.leaf.fn.inputs_from == "lookup and product"
+        return is_reused and not self.others(weight)
 
     def stated_inputs(self, weight: Weight, has_experts: bool) -> Factoring | None:
-        """From the argument `in_axes`."""
+        """The division of the weight's axes that the argument `in_axes` gives, if any."""
         if (given := self._in_axes.get(weight)) is None:
             return None
         ndim, own = len(weight.shape), {axis for group in tensor_axes(weight)[has_experts:] for axis in group}
@@ -136,16 +153,13 @@ class Modules:
 
     def source(self, site: Site) -> Site:
         """Where the numbers of a weight come from: past all ties, and under any adapter."""
-        home = self.links.home(site)
-        return self.source(self.links.target(home)) if home.is_tie else home
-
-    def base(self, site: Site) -> Site:
-        return self.links.parts[site]["base"] if has_formula(site.leaf, Lora) else site
+        home = self.destination(site)
+        return self.source(self.target(home)) if home.is_tie else home
 
     def has_factors(self, site: Site) -> bool:
         """Whether an adapter has a share in this weight's value."""
-        inside = [site, *self.links.below(site)]
-        targets = (self.links.target(x) for x in inside if x.is_tie)
+        inside = [site, *self.below(site)]
+        targets = (self.target(x) for x in inside if x.is_tie)
         return any(has_formula(x.leaf, Lora) for x in inside) or any(map(self.has_factors, targets))
 
     def others(self, weight: Weight) -> list[Weight]:
@@ -155,6 +169,6 @@ class Modules:
     @functools.cached_property
     def _by_source(self) -> dict[int, list[Weight]]:
         found: dict[int, list[Weight]] = {}
-        for site, weight in self.weights.items():
+        for site, weight in self.exported.items():
             found.setdefault(self.source(site).identity, []).append(weight)
         return found

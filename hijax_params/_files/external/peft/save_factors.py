@@ -18,11 +18,11 @@ from ...._trees import paths as _paths
 from ....derived import Lora
 from ...errors import some
 from ...tensors import require_numbers, to_host
-from ..model import Weight, has_formula
-from . import modules as naming
-from .config import Original
+from ..model import Weight, adapter_axes, has_formula
+from ..names import EXPERTS, is_named_as_conv1d, last_key, module_of, parent
 from .factors import Factoring, tensor_axes
-from .modules import Modules, last_key, module_of, parent
+from .modules import ADD_A_HEAD, Modules, has_flax_layout, has_known_inputs, is_flax
+from .record import Original
 
 _MAY_BE_A_TABLE = (
     "this weight may be a lookup table, whose factors PEFT names differently. Pass embeddings= with all the weights "
@@ -50,7 +50,7 @@ class Module:
         return parent(self.original.name) if self.kind == "parameter" else module_of(self.original.name)
 
     def tensors(self, rank: int, alpha: float) -> dict[str, np.ndarray]:
-        """At another rank and scale: zeros fill the factors up, and `b` makes up for the scale."""
+        """PEFT's tensors at the config's rank and alpha. Zeros pad the factors, and `b` makes up for the scale."""
         a, b, more = self.parts["a"], self.parts["b"], rank - self.original.rank
         if (gain := self.original.alpha / self.original.rank / (alpha / rank)) != 1:
             b = b.astype(np.result_type(b.dtype, np.float32)) * gain
@@ -63,10 +63,10 @@ class Module:
         return found
 
 
-def adapted_modules(tree: Modules, skipped: set[Weight], order: Any) -> dict[str, Module]:
-    """By the name of PEFT's wrapper. `order` has the names of one module's parameters as its class defines them."""
-    found, is_pytorch = [], any(name.endswith(".weight") for name in tree.names)
-    for site, weight in tree.weights.items():
+def adapted_modules(tree: Modules[Any], skipped: set[Weight], order: Any) -> dict[str, Module]:
+    """The modules by the name of PEFT's wrapper. `order` lists one module's parameters as its class defines them."""
+    found, is_pytorch = [], any(name.endswith(".weight") for name in tree.tensor_names)
+    for site, weight in tree.exported.items():
         if weight not in skipped and tree.has_factors(site):
             with _paths.at(site.path):
                 found += _Adapted(tree, weight, is_pytorch).modules()
@@ -113,15 +113,15 @@ def _targets(modules: set[str], names: set[str]) -> list[str] | str:
 class _Adapted:
     """A weight that is adapted, or tied to one that is. PEFT adapts modules, so a tie needs the factors too."""
 
-    def __init__(self, tree: Modules, weight: Weight, is_pytorch: bool) -> None:
+    def __init__(self, tree: Modules[Any], weight: Weight, is_pytorch: bool) -> None:
         self.tree, self.weight, self.is_pytorch = tree, weight, is_pytorch
-        site = tree.links.untied(weight.site)
+        site = tree.untied(weight.site)
         if not has_formula(site.leaf, Lora) or tree.has_factors(tree.base(site)):
             raise inexpressible("this weight is computed from an adapted one")
         if "mask" in site.leaf.parts:
             raise inexpressible("this adapter keeps the zeros of a pruned weight")
         self.adapter, self.use = site.leaf, site.leaf.fn.inputs_from
-        self.twins = [x for x in tree.others(weight) if tree.links.untied(x.site).identity == site.identity]
+        self.twins = [x for x in tree.others(weight) if tree.untied(x.site).identity == site.identity]
 
     def modules(self) -> list[Module]:
         weight, adapter = self.weight, self.adapter
@@ -134,8 +134,10 @@ class _Adapted:
                 )
             return []
         name = next(iter(names.values()))
-        if name.endswith("out_proj.weight") and name.replace("out_proj.", "in_proj_") in self.tree.names:
+        if name.endswith("out_proj.weight") and name.replace("out_proj.", "in_proj_") in self.tree.tensor_names:
             raise inexpressible("torch.nn.MultiheadAttention would bypass an adapter on its out_proj")
+        if self.tree.is_also_the_head(weight):
+            raise ValueError(f"the model reads this table as its head too, which PEFT would not adapt. {ADD_A_HEAD}")
         own = self._own_factoring(name)
         kind = self._kind(name, own)
         theirs = self._pefts_factoring(name, own, kind)
@@ -146,11 +148,11 @@ class _Adapted:
             raise inexpressible(f"{name!r} is no module's weight, and its adapter is not plain LoRA on matrices")
         values = {key: to_host(jax.tree.map(require_numbers, part).value) for key, part in parts.items()}
         # Flax's weights need no transpose=, and then their tensors are not those that another tree would load.
-        is_told_by_name = naming.is_flax(weight) and weight.axes.is_identity and naming.has_flax_layout(theirs)
+        is_told_by_name = is_flax(weight) and weight.axes.is_identity and has_flax_layout(theirs)
         original = functools.partial(
             Original,
             rank=adapter.fn.rank(adapter.shape, values["a"].shape),
-            alpha=adapter.fn.alpha,
+            alpha=float(adapter.fn.alpha),
             is_input=None if is_told_by_name else theirs.is_input,
             is_flipped=theirs != own,
             inputs_from=self.use,
@@ -163,7 +165,7 @@ class _Adapted:
 
     def _own_factoring(self, name: str) -> Factoring:
         weight, groups = self.weight, tensor_axes(self.weight)
-        axes = self.adapter.fn.axes(weight.shape, self.adapter.parts["a"].shape)
+        axes = adapter_axes(self.adapter)
         own = Factoring(weight, axes.inputs, len(groups) == 3 and len(axes.layers) > weight.depth and _is_bare(name))
         if own.axes != axes:
             raise ValueError(
@@ -197,7 +199,7 @@ class _Adapted:
         # PyTorch has the outputs first. In any tree, a wrong default on a square weight would go unnoticed.
         is_square, is_pytorch = own.sizes[0] == own.sizes[1], last_key(weight.site.path) == "weight" or own.has_experts
         is_doubtful = (own.inputs_first or is_square) if is_pytorch else (own.inputs_first and is_square)
-        if is_doubtful and not (naming.is_flax(weight) or naming.has_known_inputs(self.adapter)):
+        if is_doubtful and not (is_flax(weight) or has_known_inputs(self.adapter)):
             raise ValueError(
                 f"hp.lora took the inputs to be along the axes {own.inputs} of {weight.shape}, by default, and PEFT "
                 "needs to know. Pass in_axes= here: -1 for the layout of torch.nn.Linear, and -2 if the inputs do "
@@ -209,7 +211,7 @@ class _Adapted:
                 f"has just one input channel, confirm that with in_axes={{{weight.site.path!r}: {own.inputs}}}."
             )
         # In PyTorch only tables and GPT-2's layers have their inputs first, and the latter all have a bias.
-        is_conv1d = tree.bias(weight) or naming.is_named_as_conv1d(name) or self.use == "product"
+        is_conv1d = tree.bias(weight) or is_named_as_conv1d(name) or self.use == "product"
         if is_pytorch and is_matrix and own.inputs_first and not is_conv1d and tree.tables is None:
             raise ValueError(_MAY_BE_A_TABLE)
         return own
@@ -228,7 +230,7 @@ def _by_wrapper(modules: list[Module], order: Any) -> dict[str, Module]:
         keys = {last_key(x.original.name): x for x in group}
         if len(group) > 1 and (len(keys) < len(group) or any(x.kind != "parameter" for x in group)):
             raise ValueError(f"{some([x.original.name for x in group])} have one module, {name!r}. Use rename=.")
-        known = [key for key in dict.fromkeys(map(last_key, order or naming.EXPERTS)) if key in keys]
+        known = [key for key in dict.fromkeys(map(last_key, order or EXPERTS)) if key in keys]
         if len(group) > 1 and len(known) < len(group):
             raise ValueError(
                 f"PEFT tells the adapters of {some(list(keys))} in {name!r} apart by their order. Pass config="

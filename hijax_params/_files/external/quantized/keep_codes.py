@@ -16,7 +16,7 @@ from ...._jax.types import Shape
 from ...._param import Derived, refs_of
 from ...._trees.sites import Sites
 from ....derived._codes import Codes, codes_named
-from ....derived._quantize import Quantized, frozen_parts, is_split_like
+from ....derived._quantize import Quantized, frozen_parts
 from ...loader import Loader
 from ...tensors import Tensor, new_array, to_host
 from ..conversion import value_sharding
@@ -57,7 +57,11 @@ def _stacked(weight: Weight, pieces: Mapping[Shape, QuantizedTensor | NativeTens
     own_axes = [axis - len(weight.shape) for axis in range(len(weight.shape)) if axis not in weight.layer_axes]
     kinds, parts = set(), Parts()
     for index, tensor in pieces.items():
-        formula, layer = _native_piece(tensor, weight.axes) if isinstance(tensor, NativeTensor) else _foreign_piece(tensor, weight.axes)
+        formula, layer = (
+            _native_piece(tensor, weight.axes)
+            if isinstance(tensor, NativeTensor)
+            else _foreign_piece(tensor, weight.axes)
+        )
         kinds.add((formula, *(part.dtype for part in layer.values())))
         if len(kinds) > 1 or len(pieces) < len(weight.pieces):
             raise ValueError(f"the source does not have all its layers quantized in one way. {_WAY_OUT}")

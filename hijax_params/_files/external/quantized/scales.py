@@ -17,6 +17,7 @@ _SCALES = ("float16", "bfloat16", "float32", "float64", "float8_e8m0fnu")
 @dataclasses.dataclass(frozen=True)
 class Grid:
     """The scales of one weight, and the tiles that they belong to."""
+
     shape: Shape  # of the weight
     tensor: Tensor  # the scales
     counts: Shape  # of the tiles along each axis

@@ -30,6 +30,7 @@ class Blocks(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedTensor(Tensor):
     """A weight that another tool quantized."""
+
     code_dtype: str
     block: int
     fetch_blocks: Callable[[], Blocks]
@@ -56,6 +57,7 @@ def _values(fetch_blocks: Callable[[], Blocks], code_dtype: str, block: int) -> 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NativeTensor(Tensor):
     """A weight that `hp.quantize` made, for a tree that has a plain weight there or codes of another kind."""
+
     formula: Quantized
     parts: Mapping[str, Tensor]
 

@@ -43,7 +43,7 @@ class Stated:
         return layers
 
     def inputs(self, shape: Shape) -> tuple[int, ...] | None:
-        return _among(np.atleast_1d(self.in_axes).tolist(), shape)  # type: ignore[arg-type]
+        return _among(np.ravel(np.asarray(self.in_axes)).tolist(), shape)
 
     def axes(self, shape: Shape) -> WeightAxes:
         """With the defaults for what is not stated: no layers, and all axes but the last as inputs."""

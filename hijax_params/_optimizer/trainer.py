@@ -170,7 +170,7 @@ class Trainer:
         self._write(state)
         stepped = Sites(optax.apply_updates(params, updates)).parameters
         for site, old, new in zip(self._own, snapshot, stepped, strict=True):
-            site.leaf.raw = raw = jnp.where(old.mask, trained(new.leaf), trained(old))  # a sum flushes a subnormal
+            site.leaf.raw = raw = jnp.where(old.trainable, trained(new.leaf), trained(old))  # sums flush subnormals
             if site in self._former and (ref := self._former[site]()) is not None:
                 ref[...] = jax.lax.stop_gradient(raw)
         treedef, others = aux_static

@@ -5,7 +5,7 @@ Both are part of its rules, so whatever rebuilds a Param from those rebuilds the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from .._rules.rules import Subclass
@@ -53,7 +53,7 @@ def describe(instance: object, internal: Collection[str]) -> Subclass:
     return Subclass(type(instance), tuple((name, _types(x), x) for name, x in sorted(attributes.items())))
 
 
-def _types(value: object) -> Hashable:
+def _types(value: object) -> object:
     return (type(value), *map(_types, value)) if isinstance(value, tuple) else type(value)
 
 

@@ -140,6 +140,7 @@ class CompactStorage(Storage):
         if isinstance(raw, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct((*stack, *layout.entries_shape), raw.dtype), raw
         trainable = rules.replace(frozen=False).trainable(raw)
+        assert trainable is not None  # this storage has a mask
         held = hold(raw, trainable)  # `custom_gradient` finds a mask as a hold on the array that its function captured
         leaves = _over(len(stack), layout.gather)(held), jnp.where(trainable, 0, held)
         if held is not raw:

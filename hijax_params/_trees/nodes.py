@@ -82,7 +82,7 @@ class Site:
     @property
     def is_fixed_part(self) -> bool:
         """True of a part that is a pattern and not numbers, as the mask of an adapter on a pruned weight is."""
-        derived = self.owner and self.owner.leaf
+        derived = None if self.owner is None else self.owner.leaf
         return derived is not None and self.leaf is derived.parts.get(getattr(derived.fn, "fixed_part", ""), self)
 
     @property

@@ -234,9 +234,9 @@ def adapter(formula: Lora, weight: Param | Derived, parts: dict[str, jax.Array])
 def _specs(axes: WeightAxes, weight: Spec) -> dict[str, Spec]:
     """How each part is split over the devices, given how the weight is."""
 
-    def factor(rows: object, columns: object) -> Spec:
-        spec = (*(weight[axis] for axis in axes.layers), rows, columns)
+    def factor(matrix: Spec) -> Spec:
+        spec = (*(weight[axis] for axis in axes.layers), *matrix)
         return tuple(spec[axis] for axis in np.argsort(axes.order_in(len(spec))))
 
-    a, b = factor(weight[axes.inputs[0]], None), factor(None, weight[axes.outputs[0]])
+    a, b = factor((weight[axes.inputs[0]], None)), factor((None, weight[axes.outputs[0]]))
     return {"a": a, "b": b, "length": (*b[:-2], b[-1]) if axes.layers_lead else b, "mask": weight}

@@ -95,7 +95,10 @@ def _lost_rules(reader: Reader, source: Site, target: Site, fn: object) -> list[
         # Of any other function, it is not known what it does to an entry or to an interval.
         is_move = target.is_parameter and (fn is None or fn is jnp.transpose)
         ours, theirs = source.param, target.param if is_move else None
-        move: Callable[[np.ndarray], np.ndarray] = np.asarray if fn is None else np.transpose
+
+        def move(x: np.ndarray) -> np.ndarray:
+            return np.asarray(x) if fn is None else np.transpose(x)
+
         holds_as_much = is_still or _holds_as_much(theirs, ours, move)
         lost = {
             "frozen flag" if ours.frozen is True else "mask": not holds_as_much,

@@ -31,7 +31,7 @@ def exact_state(module: str) -> Iterator[None]:
 @contextlib.contextmanager
 def allowing_exact_state() -> Iterator[None]:
     """Enter this around the whole model, before it can install a getter or a setter."""
-    with hk.custom_getter(_get, params=False, state=True), hk.custom_setter(_set):
+    with hk.custom_getter(_get, params=False, state=True), hk.custom_setter(_set):  # type: ignore[arg-type]
         yield
 
 

@@ -57,7 +57,7 @@ class Base:
         return record["name"] if record["name"] in self.tensors else self._by_keys.get(_keys(record["name"]))
 
     def find(self, record: Node) -> str | None:
-        """The name of the tensor that has the recorded digest, or None. If one has the recorded name, it must be that."""
+        """The name of the tensor with the recorded digest, or None. If one has the recorded name, it must be that."""
         shape, dtype, name = tuple(record["shape"]), record["dtype"], self.named(record)
         alike = (n for n in (self.tensors if name is None else [name]) if self.tensors[n].shape == shape)
         return next((n for n in alike if self._converts(n, dtype) and self._digest(n, dtype) == record["sha256"]), None)
@@ -68,7 +68,7 @@ class Base:
         return self._digests[name, dtype]
 
     def _converts(self, name: str, dtype: str) -> bool:
-        """Whether the tensor can be read as `dtype`. A base in half precision serves a tree that was cast on loading."""
+        """Whether the tensor can be read as `dtype`. A 16-bit base serves a tree that was cast on loading."""
         theirs = self.tensors[name].dtype
         return theirs == dtype or all(jnp.issubdtype(DTYPES[x], jnp.floating) for x in (theirs, dtype))
 

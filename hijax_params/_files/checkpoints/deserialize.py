@@ -80,7 +80,7 @@ class _Planner:
             return lambda: boxed
         if boxed is like:
             return step
-        return self._step((group, type(boxed)) if group and box_for(boxed) else None, lambda: close(step()), keys)
+        return self._step((group, id(type(boxed))) if group and box_for(boxed) else None, lambda: close(step()), keys)
 
     def _step(self, group: Hashable, build: Build, keys: Keys) -> Step:
         step = Step(join(keys), build)

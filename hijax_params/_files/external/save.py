@@ -80,7 +80,7 @@ def save_weights(
 
 
 def to_tensors(model: Model[T], weights: Iterable[Weight], values: Values) -> dict[Weight, dict[str, Tensor]]:
-    """For each of these weights, the tensors of its pieces by name. They have the dtype of `values`, if that has one."""
+    """For each weight, the tensors of its pieces by name. They have the dtype of `values`, if that has one."""
     tensors: dict[Weight, dict[str, Tensor]] = {weight: {} for weight in weights}
     paths: dict[str, str] = {}
     for weight, own in tensors.items():

@@ -132,7 +132,7 @@ def _of_tree(matcher: Matcher[T], tree: object) -> Named:
 
 
 def _takes_quantized_whole(matcher: Matcher[T], name: str) -> bool:
-    """Whether the source's `hp.quantize` weight is added as one tensor. Its parts may go only to another such weight."""
+    """Whether the source's `hp.quantize` weight is added as one tensor. Its parts go only to another such weight."""
     if (site := _site_for(matcher, name)) is not None:
         return matcher.keep_quantized or not has_formula(site.leaf, Quantized)
     codes = _site_for(matcher, f"{name}/codes")

@@ -98,8 +98,9 @@ def _leftovers(modules: Modules[T], matches: Mapping[Site, Match], whole: WholeW
     replaced_rows = {modules.source(x.weight.site).identity: x.rows for x in whole.pieces.values()}  # None is all
     for site, weight in modules.exported.items() if any(trained.values()) else ():
         rows = replaced_rows.get(site.identity, [])
-        is_partly_kept = isinstance(site.leaf, Param) and trains(site) and rows is not None
-        if is_partly_kept and (site.leaf.trainable & ~rows_mask(weight, rows)).any():
+        if rows is None or not (isinstance(site.leaf, Param) and trains(site)):
+            continue
+        if (site.leaf.trainable & ~rows_mask(weight, rows)).any():
             problems.append(
                 f"{site.path!r}: it trains beside the tree's earlier adapter, and this one does not replace it. "
                 "Freeze it to keep its values, or pass the base."

@@ -80,7 +80,8 @@ def _native_piece(tensor: NativeTensor, axes: Axes) -> tuple[Quantized, Parts]:
         raise ValueError(f"transpose= would reshape its codes. {_WAY_OUT}")
     axis, _ = tensor.formula.layout(tensor.parts["codes"].shape, tensor.parts["scales"].shape)
     formula = dataclasses.replace(tensor.formula, axis=axes.order[axis] - len(axes.shape))
-    parts = {name: to_host(part.fetch()).transpose(np.argsort(axes.order)) for name, part in tensor.parts.items()}
+    order = np.argsort(axes.order).tolist()
+    parts = {name: to_host(part.fetch()).transpose(order) for name, part in tensor.parts.items()}
     # A map may have cast the parts, and codes that are wider than they were stored would decide the dtype.
     return formula, parts | {"codes": parts["codes"].astype(formula.kind.dtype, copy=False)}
 

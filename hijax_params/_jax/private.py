@@ -1,7 +1,8 @@
 """Every private name of JAX that the library uses.
 
-Each is looked up when it is needed, so a JAX that lacks one breaks only the feature that the table names. Three
-attributes are private too: a tracer's `_trace`, an array's `_split`, and the parameter `_prim` of a hijax equation.
+Each is looked up when it is needed, so a JAX that lacks one breaks only the feature that the table names. Four
+attributes are private too: a tracer's `_trace`, an array's `_split` and `_committed`, and the parameter `_prim` of a
+hijax equation.
 """
 
 from __future__ import annotations

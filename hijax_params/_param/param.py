@@ -299,6 +299,12 @@ class Param(custom_derivatives.Readable):
     def sharding(self) -> jax.sharding.Sharding:
         return self._storage.like(self._leaves).sharding
 
+    @property
+    def _committed(self) -> bool:
+        """`jax.lax.full_like` reads this beside `sharding`. Without it, the result would be bound to one device."""
+        like = self._storage.like(self._leaves)
+        return like.committed if isinstance(like, jax.Array) and not isinstance(like, tracing.Tracer) else True
+
     def replace(self, value: Value | None = None, *, raw: Value | None = None, **options: Unpack[Options]) -> Self:
         """Return a Param with new numbers or new options, and the rest as in this one.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Sequence
 
 import jax
@@ -23,7 +24,7 @@ BoundsLike = Sequence[End]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Bounds:
-    """Equal ends make equal objects. Make one with `Bounds.of`."""
+    """Make one with `Bounds.of`. Equal ends are then one object, and so one constant of a program."""
 
     shape: Shape  # of both ends
     data: bytes
@@ -46,7 +47,8 @@ class Bounds:
             raise ValueError(
                 f"the bounds{entry} are ({ends[0][index]}, {ends[1][index]}), but lo <= hi must hold. {fix}"
             )
-        return cls(ends.shape[1:], ends.tobytes())
+        key = ends.shape[1:], ends.tobytes()
+        return _IN_USE.setdefault(key, cls(*key))
 
     @functools.cached_property
     def pair(self) -> tuple[np.ndarray, np.ndarray]:
@@ -133,6 +135,9 @@ class Bounds:
 
     def __repr__(self) -> str:
         return f"(arrays of shape {self.shape})" if self.shape else repr(tuple(map(float, self.pair)))
+
+
+_IN_USE = weakref.WeakValueDictionary[tuple[Shape, bytes], Bounds]()
 
 
 def _shrunk(end: np.ndarray) -> np.ndarray:

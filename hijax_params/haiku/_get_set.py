@@ -132,7 +132,8 @@ def _new_raw(param: Param, value: jax.Array, held: bool) -> jax.Array:
     if rules.bounds is None:
         raw = raw_for(value, rules, is_saved=True)
     else:  # an average of two numbers inside the bounds can be outside them by rounding
-        raw = jnp.clip(value, *(jax.lax.broadcast_to_rank(end, value.ndim) for end in rules.bounds.ends(value)))
+        ends = map(jnp.asarray, rules.bounds.ends(value))  # each use of a NumPy array would be a constant of its own
+        raw = jnp.clip(value, *(jax.lax.broadcast_to_rank(end, value.ndim) for end in ends))
     if held or (trainable := pattern_of(checked(param))) is None:
         return raw
     return checked(param.replace(raw=jnp.where(trainable, raw, param.raw))).raw

@@ -309,9 +309,8 @@ def test_replace_and_copy_from():
     equal([w[...], w.mask, w.trainable], [[0, 0], [T, F], [F, F]])
 
 
-@pytest.mark.filterwarnings(
-    "ignore:.*(chararray|char.array|char.asarray).*:DeprecationWarning"
-)  # treescope scans NumPy
+# treescope reads every name of NumPy, the deprecated ones too.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:treescope")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_rules_are_shown(kind, capsys):
     model = masked(kind, frozen=True)

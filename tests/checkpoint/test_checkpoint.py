@@ -105,7 +105,8 @@ def test_raw_numbers_survive_where_the_constraint_saturates(trip):
 @pytest.mark.parametrize(("kind", "axis"), [("array", 0), ("array", 2), ("hijax", 0), ("compact", 0)])
 def test_an_ensemble_made_by_vmap_keeps_its_static_mask(trip, kind, axis):
     ensemble = jax.vmap(lambda x: make(x * VALUE, kind, mask=[T, F]), out_axes=axis)(jnp.arange(3.0))
-    assert_same(trip(ensemble), ensemble)
+    members_first = jax.vmap(lambda member: member, in_axes=axis)  # a static mask lines up with the last axes
+    assert_same(members_first(trip(ensemble)), members_first(ensemble))
 
 
 @both_routes

@@ -186,11 +186,14 @@ def test_two_places_with_one_path_have_their_own_state(late):
 
 @pytest.mark.parametrize("tx", [optax.adafactor(RATE), optax.contrib.madgrad(RATE)], ids=["adafactor", "madgrad"])
 def test_a_trainer_keeps_one_copy_of_each_update_however_many_ages_there_may_be(tx):
-    params = [hp.Param(jnp.ones(10_000), storage="ref") for _ in range(12)]
-    trainer = hp.Trainer(tx, params)
-    compiled = jax.jit(lambda: trainer.step(lambda: sum(jnp.sum(p**2) for p in params))).lower().compile()
-    assert compiled.cost_analysis()["flops"] < 60 * 12 * 10_000
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 12 * 10_000 * 4
+    def compiled(count):
+        params = [hp.Param(jnp.ones(10_000), storage="ref") for _ in range(count)]
+        trainer = hp.Trainer(tx, params)
+        return jax.jit(lambda: trainer.step(lambda: sum(jnp.sum(p**2) for p in params))).lower().compile()
+
+    few, many = compiled(2), compiled(6)
+    assert many.cost_analysis()["flops"] < 1.01 * 3 * few.cost_analysis()["flops"]
+    assert many.memory_analysis().temp_size_in_bytes < 4 * 6 * 10_000 * 4
 
 
 @pytest.mark.parametrize("train", [with_optimizer, with_trainer])

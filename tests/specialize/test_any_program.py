@@ -162,7 +162,8 @@ class Draw:
             return hp.Derived(tools.Scaled(len(shape) - 2), gain=normal(*shape[:-2], shape[-1]), weight=weight)
         if kind == "adapted":
             stacked, is_dora = int(self.rng.integers(len(shape) - 1)), self.pick(False, False, True)
-            weight = tools.adapted(weight, stacked=stacked, in_axes=self.pick(None, stacked, -1), dora=is_dora)
+            in_axes = self.pick(tuple(range(stacked, len(shape) - 1)), stacked, -1)  # default axes would be refused
+            weight = tools.adapted(weight, stacked=stacked, in_axes=in_axes, dora=is_dora)
             if stacked:
                 weight = hp.freeze(weight, self.pick("a", ["a", "b"], ["a", "b"]), index=chosen % shape[0])
         return weight

@@ -7,13 +7,16 @@ WORKERS ?= auto
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-flags test-long test-torch test-install lint docs bench gpt2 lora bench-lora clean
+.PHONY: demo test test-examples test-flags test-long test-torch test-install lint docs bench gpt2 lora bench-lora clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python -m examples.fine_tune
 
 test: $(VENV)/has-dev
-	$(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile -m "not example"
+
+test-examples: $(VENV)/has-dev
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile -m example
 
 # JAX's upgrade flags change primitives and call stacks, and will be its default one day.
 test-flags: $(VENV)/has-dev
@@ -53,7 +56,7 @@ bench-lora: $(VENV)/has-torch
 	$(BIN)/python -m benchmarks.lora
 
 clean:
-	rm -rf .venv .venv-* dist site .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-* dist site .hypothesis .cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

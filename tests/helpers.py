@@ -69,6 +69,11 @@ def pairwise(*axes):
     return [tuple(axis[i] for axis, i in zip(axes, row, strict=True)) for row in sorted(rows)]
 
 
+def sampled(cases, step):
+    """One in each `step` of cases that all take the same path through the library. `make test-long` gets them all."""
+    return list(cases)[:: 1 if IS_LONG else step]
+
+
 def cycled(cases, *variants):
     """Rows in which each case comes once, and the variants take turns. `make test-long` gets the whole product."""
     if IS_LONG:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ALL_KINDS, KINDS, F, T, close, equal, make, step
+from helpers import ALL_KINDS, KINDS, RUNS, F, T, close, cycled, equal, make, step
 
 import hijax_params as hp
 from hijax_params import testing
@@ -41,7 +41,7 @@ READS = {
 }
 
 
-@pytest.mark.parametrize(("read", "kind"), list(zip(READS, [*KINDS] * 3, strict=False)))
+@pytest.mark.parametrize(("read", "run", "kind"), cycled(READS, RUNS[::-1], KINDS))
 def test_every_read_has_the_derivatives_of_the_function(read, kind, run):
     expected = jax.grad(lambda u, v: READS[read](scaled(u, v)).sum(), (0, 1))(jnp.asarray(U), jnp.asarray(V))
     for derivative in (jax.grad, jax.jacfwd):

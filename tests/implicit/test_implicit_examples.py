@@ -13,6 +13,7 @@ from examples import equilibrium, peak_fit, residual_flow
 SAMPLES = 20_000
 
 
+@pytest.mark.example
 def test_the_equilibrium_classifier_learns_with_its_input_layer_frozen():
     start, params, accuracy = equilibrium.main(width=32, steps=60)
     assert accuracy > 0.9
@@ -69,6 +70,7 @@ def test_the_flow_trains_and_inverts():
     assert error < 1e-4
 
 
+@pytest.mark.example
 def test_the_peak_fit_agrees_with_curve_fit_and_its_scan_compiles_once(tmp_path, x64, monkeypatch):
     traced_frozen, nll = [], peak_fit.nll
     monkeypatch.setattr(peak_fit, "nll", lambda p, y: traced_frozen.append(p["peak"]["height"].frozen) or nll(p, y))

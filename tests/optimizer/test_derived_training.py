@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import close, equal, step
+from helpers import close, cycled, equal, step
 
 import hijax_params as hp
 
@@ -52,8 +52,9 @@ def state_size(state):
     return sum(leaf.size for leaf in jax.tree.leaves(state) if jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
-@both
-@pytest.mark.parametrize("dtype", [None, jnp.float8_e4m3fn, jnp.float4_e2m1fn])
+@pytest.mark.parametrize(
+    ("dtype", "train"), cycled([None, jnp.float8_e4m3fn, jnp.float4_e2m1fn], [with_trainer, with_optimizer])
+)
 def test_an_adapter_trains_and_its_base_keeps_every_bit(dtype, train):
     params = {"w": W, "v": V} if dtype is None else hp.quantize({"w": W, "v": V}, "w", dtype=dtype, block=4)
     base, params = hp.unwrap(params)["w"], hp.lora(params, "w", rank=2, key=KEY)

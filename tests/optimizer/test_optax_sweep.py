@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import IS_LONG, F, T, close, equal, raws
+from helpers import IS_LONG, F, T, close, equal, raws, sampled
 from optax_catalog import KINDS, TRANSFORMATIONS, covering, fast, paired, stepped
 
 import hijax_params as hp
@@ -32,7 +32,7 @@ def test_the_sweep_finds_the_optimizers_and_each_listed_clock_is_in_one_of_them(
     }
 
 
-@pytest.mark.parametrize("name", covering(TRANSFORMATIONS))
+@pytest.mark.parametrize("name", sampled(covering(TRANSFORMATIONS), 3))
 def test_training_equals_training_what_is_free(name):
     inner, tx = TRANSFORMATIONS[name], hp.optimizer(TRANSFORMATIONS[name])
 
@@ -67,6 +67,7 @@ ONE_FOR_ALL = """
 """.split()  # noqa: SIM905
 # A line search finds one step for all leaves, and L-BFGS one curvature. test_late_release.py has the latter.
 SEARCHES = ["lbfgs", "scale_by_backtracking_linesearch", "scale_by_lbfgs", "scale_by_zoom_linesearch"]
+AGE = 14 if IS_LONG else 6  # the steps before the release: whole periods, and past RAdam's threshold
 
 
 @pytest.mark.parametrize(
@@ -86,13 +87,13 @@ def test_a_leaf_that_is_released_late_trains_as_under_a_new_optimizer(name):
         def early_loss(p):
             return loss(p | {"late": start["late"]})
 
-        before = stepped(name, inner, early_loss, start, inner.init(start), 14, lambda u: u | {"late": 0 * u["late"]})
+        before = stepped(name, inner, early_loss, start, inner.init(start), AGE, lambda u: u | {"late": 0 * u["late"]})
         return stepped(name, inner, loss, *before, 4)[0]
 
     @jax.jit
     def train(start):
         params = paired(name, hp.freeze(hp.wrap(start), "late"))
-        params, state = stepped(name, tx, loss, params, tx.init(params), 14)
+        params, state = stepped(name, tx, loss, params, tx.init(params), AGE)
         # The rules change places, and the same state goes on.
         params = hp.wrap(hp.unfreeze(params), "*early", mask=name in ONE_FOR_ALL or MASK, dynamic_mask=True)
         after = stepped(name, tx, loss, params, tx.adapt(state, params), 4)[0]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KINDS, F, T, close, equal, make, raws, step
+from helpers import KINDS, F, T, close, equal, make, raws, sampled, step
 
 import hijax_params as hp
 
@@ -118,7 +118,7 @@ LATE = {
 }
 
 
-@pytest.mark.parametrize("name", LATE)
+@pytest.mark.parametrize("name", sampled(LATE, 3))  # test_optax_sweep.py has one release for each
 def test_each_release_starts_as_a_new_optimizer_would(name):
     tx = hp.optimizer(LATE[name])
 

@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from helpers import close
 
 import hijax_params as hp
 from examples import digits, fine_tune, nested_training
+
+pytestmark = pytest.mark.example
 
 
 def test_fine_tuning_learns_and_moves_no_frozen_value(capsys):

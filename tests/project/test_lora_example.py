@@ -15,6 +15,8 @@ import hijax_params as hp
 from examples import lora, lora_inputs
 from examples.llama import Llama
 
+pytestmark = pytest.mark.example
+
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 256,

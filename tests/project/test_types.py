@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
 from mypy import api
 
 import hijax_params as hp
@@ -42,6 +43,7 @@ def use(model: Model, p: hp.Param) -> None:
 """
 
 
+@pytest.mark.example
 def test_a_type_checker_keeps_the_models_type_and_catches_slips(tmp_path, monkeypatch):
     (tmp_path / "user.py").write_text(USER)
     monkeypatch.setenv("MYPYPATH", str(PACKAGE.parent))

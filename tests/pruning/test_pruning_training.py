@@ -145,6 +145,7 @@ def test_framework_boxes_are_pruned_in_their_places():
     equal(model(np.eye(2)), V.reshape(2, 5))
 
 
+@pytest.mark.example
 def test_in_the_example_gradual_pruning_beats_one_shot(tmp_path):
     results = example.main(tmp_path / "plot.png", sparsities=[0.95], seeds=1, steps=600)
     assert results["gradual"].mean() > 0.85

@@ -152,7 +152,8 @@ def _explain(
     elif curvatures[0] < -noise:
         message = (
             f"is not positive definite: `nll` curves downwards along {along(curvatures < -noise)}, so this is not a "
-            "minimum. Minimize `nll` first, and check its sign. If the data cannot tell these apart, freeze one."
+            "minimum. Minimize `nll` first, and check its sign. If the fit has ended on a bound, freeze that "
+            "parameter, and any that has no effect there. If the data cannot tell these apart, freeze one."
         )
     else:
         message = (

@@ -46,8 +46,8 @@ class Codes(abc.ABC):
         """The parts that hold these codes."""
 
     @abc.abstractmethod
-    def levels(self, parts: Parts) -> list[jax.Array]:
-        """The levels of the stored codes in float32, with one array for each code of an entry."""
+    def levels(self, parts: Parts, axis: int) -> jax.Array:
+        """The levels of the stored codes in float32, one in each entry."""
 
 
 class _Floats(Codes):
@@ -61,8 +61,8 @@ class _Floats(Codes):
     def stored(self, codes: jax.Array, axis: int) -> Parts:
         return {"codes": codes}
 
-    def levels(self, parts: Parts) -> list[jax.Array]:
-        return [parts["codes"].astype(jnp.float32)]
+    def levels(self, parts: Parts, axis: int) -> jax.Array:
+        return parts["codes"].astype(jnp.float32)
 
 
 class _Int8(Codes):
@@ -80,10 +80,10 @@ class _Int8(Codes):
         magnitudes = jnp.abs(codes).astype(jnp.uint8)
         return {"codes": _as_floats(jnp.where(codes < 0, magnitudes | 0x80, magnitudes))}
 
-    def levels(self, parts: Parts) -> list[jax.Array]:
+    def levels(self, parts: Parts, axis: int) -> jax.Array:
         stored = _as_bytes(parts["codes"], jnp.int8)  # the sign bit counts -128 here
         integers = jnp.where(stored < 0, -128 - stored, stored)
-        return [jnp.where(stored == -128, jnp.nan, integers.astype(jnp.float32) / 128)]
+        return jnp.where(stored == -128, jnp.nan, integers.astype(jnp.float32) / 128)
 
 
 class _Uint8(Codes):
@@ -98,8 +98,8 @@ class _Uint8(Codes):
     def stored(self, codes: jax.Array, axis: int) -> Parts:
         return _keyed(codes, axis)
 
-    def levels(self, parts: Parts) -> list[jax.Array]:
-        return [_unkeyed(parts).astype(jnp.float32) / 128]
+    def levels(self, parts: Parts, axis: int) -> jax.Array:
+        return _unkeyed(parts).astype(jnp.float32) / 128
 
 
 class _Nibbles(Codes):
@@ -123,10 +123,11 @@ class _Nibbles(Codes):
         first, second = (jax.lax.slice_in_dim(codes, start, None, 2, axis) for start in (0, 1))
         return _keyed(first | second << 4, axis)
 
-    def levels(self, parts: Parts) -> list[jax.Array]:
-        table, stored = jnp.asarray(self.table), _unkeyed(parts)
-        halves = stored & 0x0F, stored >> 4
-        return [table.at[half].get(mode="promise_in_bounds", wrap_negative_indices=False) for half in halves]
+    def levels(self, parts: Parts, axis: int) -> jax.Array:
+        # One lookup gives both levels of a byte. On a CPU, two lookups and interleaving take up to five times as long.
+        table = jnp.asarray(self.table[np.stack([_ALL_BYTES & 0x0F, _ALL_BYTES >> 4], 1)])
+        pairs = table.at[_unkeyed(parts)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jax.lax.collapse(jnp.moveaxis(pairs, -1, axis + 1), axis, axis + 2)
 
 
 def _as_floats(stored: jax.Array) -> jax.Array:

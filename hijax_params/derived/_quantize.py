@@ -105,18 +105,13 @@ class Quantized(Formula, name="quantized"):
         if "keys" in blocks:  # an update of NaN, as from 0 / 0 in a stock optimizer, must not read as a valid code
             scales = jnp.where(jnp.isnan(blocks["keys"]), jnp.nan, scales)
         dtype = self.dtype if codes.dtype == kind.dtype else codes.dtype  # a map has cast the whole tree
-
-        def weights(levels: jax.Array) -> jax.Array:
-            if "zero_points" in blocks:
-                levels -= blocks["zero_points"].astype(jnp.float32)
-            value = levels * scales
-            if dtype == "float16":  # a scale is rounded up, which can take the largest weights out of range
-                value = jnp.clip(value, -65504, 65504)
-            return value.astype(dtype)
-
-        # The two weights of a byte are interleaved last. On a CPU, any arithmetic after that doubles the time.
-        interleaved = jnp.stack([weights(levels) for levels in kind.levels(blocks)], axis + 2)
-        return _joined(jax.lax.collapse(interleaved, axis + 1, axis + 3), axis, size)
+        levels = kind.levels(blocks, axis + 1)
+        if "zero_points" in blocks:
+            levels -= blocks["zero_points"].astype(jnp.float32)
+        value = levels * scales
+        if dtype == "float16":  # a scale is rounded up, which can take the largest weights out of range
+            value = jnp.clip(value, -65504, 65504)
+        return _joined(value.astype(dtype), axis, size)
 
     def parts_for(self, value: jax.Array, path: str = "") -> Parts:
         if isinstance(value, jax.ShapeDtypeStruct):

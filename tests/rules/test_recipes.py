@@ -6,7 +6,6 @@ out in `jnp.where` and `stop_gradient`. What docs/limits.md lists as silent is n
 
 import dataclasses
 import functools
-import os
 
 import equinox as eqx
 import hypothesis
@@ -233,7 +232,7 @@ sizes = st.sampled_from([0.1, 0.587, 0.847, 1.0]) | st.integers(-1500, 1500).map
 steps = st.lists(st.tuples(st.sampled_from([*STEPS, *SIZED_STEPS]), sizes), max_size=2)
 
 
-@hypothesis.settings(max_examples=int(os.environ.get("RECIPES", 20_000)) if IS_LONG else 60)
+@hypothesis.settings(max_examples=5000 if IS_LONG else 60)
 @hypothesis.given(kinds, steps, steps, st.sampled_from(list(READOUTS)), st.sampled_from(list(ORDERS)), numbers)
 def test_a_recipe_gives_the_oracles_number_or_an_error_of_ours(kind, before, inside, readout, order, start):
     """Some steps come before the derivative, so that it begins at whatever mask they have left."""

@@ -233,8 +233,9 @@ def _by_wrapper(modules: list[Module], order: Any) -> dict[str, Module]:
         known = [key for key in dict.fromkeys(map(last_key, order or EXPERTS)) if key in keys]
         if len(group) > 1 and len(known) < len(group):
             raise ValueError(
-                f"PEFT tells the adapters of {some(list(keys))} in {name!r} apart by their order. Pass config="
-                "{'target_parameters': [...]} with their names in the order in which the module's class defines them."
+                f"{some(list(keys))} would be parameters of one module, {name!r}. If each is a layer, pass the "
+                "rename=, stacked= and transpose= that loaded the base. Otherwise PEFT tells their adapters apart by "
+                "their order: pass config={'target_parameters': [...]}, as the module's class defines them."
             )
         for depth, key in enumerate(reversed(known or list(keys))):
             found[name + ".base_layer" * depth] = keys[key]

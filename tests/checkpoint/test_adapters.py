@@ -341,7 +341,7 @@ def test_the_factors_of_experts_are_packed_as_peft_packs_them(tmp_path, order):
 def test_parameters_of_one_module_need_their_order(tmp_path):
     base = {"moe.w1": normal(3, 3, 4), "moe.w3": normal(3, 3, 4)}
     tree = adapt(base, "*", stacked=1, in_axes=-1)
-    with pytest.raises(ValueError, match="by their order.*target_parameters"):
+    with pytest.raises(ValueError, match="loaded the base.*their order.*target_parameters"):
         hp.save_adapter(tmp_path, tree)
     hp.save_adapter(tmp_path, tree, config={"target_parameters": ["w3", "w1"]})
     equal(tensors_of(tmp_path)["moe.base_layer.lora_A.weight"][:2], tree["moe.w3"].parts["a"][0].T)

@@ -40,7 +40,6 @@ class Llama:
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
     tie_word_embeddings: bool = False
-    dtype: str = "float32"  # of the checkpoint. The model computes in float32.
 
     @classmethod
     def from_config(cls, path):
@@ -59,7 +58,6 @@ class Llama:
             raise ValueError(f"{path} lacks {', '.join(missing)}. Add the sizes that the model has.")
         config.setdefault("num_key_value_heads", config["num_attention_heads"])
         config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-        config.setdefault("dtype", config.get("torch_dtype", cls.dtype))
         return cls(**{name: config[name] for name in fields if name in config})
 
     def shapes(self):

@@ -98,18 +98,20 @@ def report(when, model, params, text, prompt):
     return held_out, said
 
 
-def export(model, params, folder, name, out):
+def export(params, folder, name, out):
     """Write the adapters for PEFT, and the merged model for transformers."""
     settings = {"task_type": "CAUSAL_LM", "base_model_name_or_path": name}
     hp.save_adapter(out / "adapter", params, stacked=STACKED, config=settings)
     # The adapters alone go over the original weights. The merged ones include the rounding to codes, as in training.
-    hp.save_weights(out / "merged", params, stacked=STACKED, dtype=model.dtype, max_shard_size="2GB")
+    # They stay in float32, because bfloat16 would round much of a small change away.
+    hp.save_weights(out / "merged", params, stacked=STACKED, max_shard_size="2GB")
     for file in lora_inputs.BESIDE_THE_WEIGHTS:
         (out / "merged" / file).unlink(missing_ok=True)  # it may be another model's
         if (folder / file).exists():
             shutil.copyfile(folder / file, out / "merged" / file)
     config = json.loads((folder / "config.json").read_bytes())
-    config.pop("quantization_config", None)  # the merged weights are floats
+    config.pop("quantization_config", None)
+    config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
     (out / "merged/config.json").write_text(json.dumps(config, indent=2))
     print(f"PEFT adapter: {out / 'adapter'}\nmerged model: {out / 'merged'}")
 
@@ -134,7 +136,7 @@ def main(argv=None):
         print(f"step {run['step']}: saved {delta} ({delta.stat().st_size / 1e6:.1f} MB), and resumed from it")
 
     after = report("After", model, run["params"], text, options.prompt)
-    export(model, run["params"], options.folder, options.name, options.out)
+    export(run["params"], options.folder, options.name, options.out)
     return run, before, after
 
 

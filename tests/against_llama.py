@@ -59,11 +59,10 @@ def test_transformers_and_peft_load_what_the_example_exports(smol, tmp_path):
     folder, model, ids = smol
     options, params = lora_inputs.read([f"--out={tmp_path}"]), lora.adapt(model, lora.load_base(model, folder))
     params = lora.train(model, {"params": params, "state": lora.tx.init(params), "step": 0}, options.text, 2)["params"]
-    lora.export(model, params, folder, options.name, tmp_path)
+    lora.export(params, folder, options.name, tmp_path)
 
-    # The merged weights are rounded to the checkpoint's bfloat16.
-    rounded = hp.freeze(hp.freeze(hp.merge(params), dtype=model.dtype), dtype="float32")
-    assert_same_logits(model, rounded, pretrained(tmp_path / "merged"), ids)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")  # in the dtype of its config
+    assert_same_logits(model, params, merged, ids)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
     assert tokenizer(SENTENCE).input_ids == ids[0].tolist()
     assert "<|im_start|>user" in tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)

@@ -380,3 +380,27 @@ def test_a_step_can_reuse_the_memory_of_loaded_weights(offer):
     loaded = hp.unwrap(hp.load_weights({"table": np.zeros_like(table)}, offer({"table": table})))["table"]
     address = loaded.unsafe_buffer_pointer()
     assert jax.jit(lambda x: x + 1, donate_argnums=0)(loaded).unsafe_buffer_pointer() == address
+
+
+@pytest.mark.parametrize("transpose", [None, "up/kernel"], ids=["a kernel alone", "beside a transposed one"])
+def test_a_square_matrix_that_transpose_may_have_missed_is_asked_about(path, transpose):
+    source = {"out.weight": normal(2, 2)} | ({"up.weight": normal(3, 2)} if transpose else {})
+    tree = {name.removesuffix(".weight"): {"kernel": jnp.zeros(x.T.shape)} for name, x in source.items()}
+    rename = {"*.weight": "*/kernel"}
+    with pytest.raises(ValueError, match=r"'out/kernel': it is square.*transpose="):
+        hp.load_weights(tree, source, rename=rename, transpose=transpose)
+    with pytest.raises(ValueError, match=r"'out/kernel': it is square.*transpose="):
+        hp.save_weights(path, tree, rename=rename, transpose=transpose)
+    assert not path.exists()
+
+    equal(hp.load_weights(tree, source, rename=rename, transpose="*/kernel")["out"]["kernel"], source["out.weight"].T)
+    as_it_is = {"out/kernel": "a b -> a b"} | ({transpose: "a b -> b a"} if transpose else {})
+    equal(hp.load_weights(tree, source, rename=rename, transpose=as_it_is)["out"]["kernel"], source["out.weight"])
+
+
+def test_a_square_table_or_an_oblong_kernel_that_lies_the_same_way_raises_no_doubt():
+    source = {"embed_tokens.weight": normal(2, 2), "up.weight": normal(2, 3), "out.weight": normal(2, 2)}
+    tree = {name.removesuffix(".weight"): {"kernel": jnp.zeros(x.shape)} for name, x in source.items()}
+    loaded = hp.load_weights(tree, source, rename={"*.weight": "*/kernel"})
+    for name in tree:
+        equal(loaded[name]["kernel"], source[f"{name}.weight"])

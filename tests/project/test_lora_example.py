@@ -166,7 +166,7 @@ def test_a_quantized_checkpoint_keeps_its_codes_unless_bits_are_given(tmp_path):
     assert {row.rules for row in hp.summary(kept).rows} == {"frozen", "float8_e5m2, frozen"}
     assert {row.rules for row in hp.summary(coarse).rows} == {"frozen", "nf4, frozen"}
 
-    lora.export(model, lora.adapt(model, kept), tmp_path, "tiny", tmp_path / "out")
+    lora.export(lora.adapt(model, kept), tmp_path, "tiny", tmp_path / "out")
     assert json.loads((tmp_path / "out/merged/config.json").read_text()) == CONFIG
     for name, weight in hp.load(tmp_path / "out/merged").items():
         equal(weight, codes[name].astype("float32") / 4 if name in codes else tensors[name])
@@ -185,10 +185,7 @@ def test_both_layouts_of_a_config_are_read(tmp_path):
     rope = {"rope_theta": 7, "rope_type": "default"}
     (tmp_path / "5").write_text(json.dumps(sizes | {"rope_parameters": rope, "dtype": "float16", "head_dim": None}))
     for name in "45":
-        assert dataclasses.astuple(Llama.from_config(tmp_path / name)) == (
-            *(256, 32, 48, 3, 4, 4, 8),
-            *(1e-6, 7, False, "float16"),
-        )
+        assert dataclasses.astuple(Llama.from_config(tmp_path / name)) == (256, 32, 48, 3, 4, 4, 8, 1e-6, 7, False)
 
 
 def refusal(capsys, *arguments):

@@ -67,6 +67,7 @@ def load_weights(
     matcher = Matcher(Model(tree, rename, stacked, transpose), cast, keep_quantized)
     with added(matcher, source):
         missing, extra = matcher.missing(), matcher.extra
+        matcher.doubt_squares()
         matcher.check(missing if strict else [], extra if strict else [])
         if missing or extra:
             warnings.warn(

@@ -89,10 +89,8 @@ class Matcher(Generic[T]):
             )
             if below and (has_parts or not conversion.takes_value(destination)):
                 return [path for part in model.parts[site].values() for path in lacking(part)]
-            if destination.is_tie or destination not in (
-                site,
-                *below,
-            ):  # a tie needs no tensor, and its target is listed
+            # A tie needs no tensor, and its target is listed.
+            if destination.is_tie or destination not in (site, *below):
                 return []
             return [
                 path
@@ -102,6 +100,10 @@ class Matcher(Generic[T]):
 
         wanted = (x for x in model.weights.values() if x.is_weight or (with_state and type(x.leaf) not in NUMBERS))
         return [path for weight in wanted if weight.site.owner is None for path in lacking(weight.site)]
+
+    def doubt_squares(self) -> None:
+        """Add a problem for each square matrix that `transpose` seems to have missed."""
+        self.loader.problems += self.model.doubtful_squares({weight: name for (weight, _), name in self._names.items()})
 
     def check(self, missing: list[str], extra: list[str]) -> None:
         """Raise one error for all that does not fit, and for these missing paths and extra names."""
@@ -118,7 +120,6 @@ class Matcher(Generic[T]):
             mask = parts.get("mask") if is_loaded_adapter else None
             if mask is not None and mask not in destinations and is_abstract(mask.leaf):
                 problems.append(f"at {site.path!r}: its adapter's mask is only a shape. Adapt it after loading.")
-        problems += model.doubtful_squares({weight: name for (weight, _), name in self._names.items()})
         if len(problems) == 1 and not (missing or extra):
             raise ValueError(f"the weights do not fit the tree: {problems[0]}")
         lines = [listing("the weights do not fit the tree", problems)] if problems else []

@@ -50,6 +50,7 @@ class WholeWeights(Generic[T]):
         for name in sorted(tensors, key=lambda name: name.endswith(ROWS)):
             if problem := (self._add_rows if name.endswith(ROWS) else self._add)(name, tensors[name]):
                 matcher.problems.append(f"{name!r}: {problem}")
+        matcher.problems += self._modules.doubtful_squares({x.weight: x.name for x in self.pieces.values()})
 
     def _add(self, stored: str, tensor: Tensor) -> str | None:
         if ".original_module." in stored or ".modules_to_save." in stored:  # PEFT writes a resized head three times

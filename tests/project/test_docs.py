@@ -58,6 +58,14 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_files_that_the_pages_name_exist():
+    folders = ("hijax_params", "tests", "examples", "benchmarks", "docs")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = {name for page in PAGES for name in re.findall(r"`([\w/]+\.py)`", page.read_text("utf-8"))}
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 @pytest.mark.parametrize(
     "name", ["", *(f".{x}" for x in ("derived", "hooks", "constraints", "pruning", "nnx", "linen", "haiku", "testing"))]
 )

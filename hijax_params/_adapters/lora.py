@@ -19,6 +19,7 @@ from .._trees import frameworks, selection
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
 from ..derived._lora import Lora, WeightAxes, adapter, initial_factors, key_for
+from ..derived._quantize import Quantized
 from .axes import Stated, agreed_use, is_table, traced_uses
 
 
@@ -38,7 +39,7 @@ def lora(
 
     `base` is the weight, frozen. `a` (inputs by rank) is random and `b` (rank by outputs) is zero, so the model starts
     equal to the base. Both are float32 or wider, and are sharded as the weight is. It goes before or after
-    `hp.quantize`.
+    `hp.quantize`, but before it if the weight is pruned.
 
     A weight that is already pruned gets a further part, `mask`, and keeps its zeros. The mask takes two bytes for each
     weight, and products with such an adapter need the merged weight. Under `jit`, any weight with a mask gets that
@@ -131,6 +132,11 @@ def _unpruned(site: Site, sites: Sites[T]) -> jax.Array | None:
         kept = _unpruned(Reader(sites).target(site), sites)
         return None if kept is None else site.leaf.fn.apply(kept.astype(jnp.float32)) != 0
     param = site.leaf
+    if isinstance(param, Derived) and isinstance(param.fn, Quantized) and param.fn.was_pruned:
+        raise ValueError(
+            "this weight was pruned, and hp.quantize has dropped its mask, so an adapter would fill its zeros. Call "
+            "hp.lora before hp.quantize. If the zeros may fill, first remove the mask: hp.wrap(tree, where, mask=None)."
+        )
     if not isinstance(param, Param) or param.mask is None:
         return None
     if isinstance(like(param), jax.ShapeDtypeStruct):

@@ -72,7 +72,8 @@ def mix_adapters(trees: Sequence[T], weights: Sequence[ArrayLike] | jax.Array) -
         weights: a number for each tree. They may be traced, and need not sum to one.
 
     Returns:
-        A tree like the first, which shares the memory of its bases.
+        A tree like the first, which shares the memory of its bases. Its factors are new, and none of them is held,
+        so that a gradient reaches `weights` through adapters that are frozen.
 
     >>> base = {"w": jnp.ones((4, 3))}
     >>> trees = [hp.lora(base, "w", rank=rank, key=jax.random.key(0)) for rank in (1, 2)]
@@ -164,7 +165,7 @@ def _sum(terms: list[tuple[jax.Array, Derived]], base: Callable[[], jax.Array]) 
         fn = formula_of(term)
         scale = share * fn.alpha / fn.rank(shape, parts["a"].shape)
         if (length := parts.pop("length", None)) is not None:
-            own = axes.as_rows(gain(length, fn.starting_length(base=base(), **parts)), shape)
+            own = axes.as_rows(gain(length, _norm(fn, base(), parts)), shape)
             scale, total = scale * own, total + share * (own - 1)
         downs.append(axes.layers_first(parts["a"]))
         ups.append((scale * axes.layers_first(parts["b"])).astype(parts["b"].dtype))
@@ -173,6 +174,11 @@ def _sum(terms: list[tuple[jax.Array, Derived]], base: Callable[[], jax.Array]) 
     total = jnp.where(total == 0, 2.0**-30, total)  # `b` is divided by it, and this much of the base is below rounding
     parts = {"a": axes.layers_back(a), "b": axes.layers_back((b / total).astype(b.dtype))}
     if has_dora:
-        norm = formula.starting_length(base=base(), **parts, **mask)
+        norm = _norm(formula, base(), parts | mask)
         parts["length"] = (axes.as_length(total, shape) * norm).astype(norm.dtype)
     return formula, parts | mask
+
+
+def _norm(formula: Lora, base: jax.Array, parts: dict[str, jax.Array]) -> jax.Array:
+    """DoRA's own norm has no derivative. This one must have none either, or the two would not cancel."""
+    return jax.lax.stop_gradient(formula.starting_length(base=base, **parts))

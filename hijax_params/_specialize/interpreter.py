@@ -14,14 +14,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
 from .._jax import equations, programs
 from .._jax.equations import Body, Operation
 from .._jax.tracing import current_trace, trace_of
 from .._jax.types import T
 from . import report
+from .merged import Merged, is_still_a_weight
 from .structure import Structure, Value, dense
+
+_HALF_PRECISION = jnp.bfloat16, jnp.float16
 
 
 class Tracked:
@@ -103,7 +107,18 @@ def _results(equation: JaxprEqn, operands: list[Slot]) -> Sequence[Slot]:
     if function := RULES.get(equations.operation(equation)):
         with equations.context_of(equation):
             results = function(equation, operands)
-    return equations.bind(equation, computed(operands, equation)) if results is None else results
+    return _without_rule(equation, operands) if results is None else results
+
+
+def _without_rule(equation: JaxprEqn, operands: list[Slot]) -> Sequence[Slot]:
+    results = list(equations.bind(equation, computed(operands, equation)))
+    for weight in (x for x in operands if isinstance(x, Tracked) and x.structure.has_adapter):
+        # A cast to fewer bits is there for its rounding.
+        if equation.primitive is primitives.convert_element_type_p and results[0].dtype in _HALF_PRECISION:
+            report.merged(weight.path, weight.structure, results[0].dtype, equation)
+        if is_still_a_weight(equation, weight.structure, results):
+            return [Tracked(Merged(results[0]), weight.path)]
+    return results
 
 
 def type_of(slot: Slot) -> jax.ShapeDtypeStruct:

@@ -123,7 +123,7 @@ class _Selection:
 
     def __init__(self, fn: Callable[..., object], options: Mapping[str, Any], kind: str) -> None:
         positions, names = options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames")
-        self._positions = {positions} if isinstance(positions, int) else set(positions or ())
+        self._positions = {positions} if isinstance(positions, int | np.integer) else set(positions or ())
         self._names = {names} if isinstance(names, str) else set(names or ())
         if (positions is None) != (names is None):
             with contextlib.suppress(TypeError, ValueError):  # it has no signature

@@ -91,7 +91,7 @@ def used(path: str, piece: Value, reader: JaxprEqn) -> None:
 
 def merged(path: str, structure: Structure, dtype: np.dtype, reader: JaxprEqn | None) -> None:
     """Note that a structure has become an array of `dtype`, which may have rounded an adapter's change."""
-    if (outcome := _outcome(path)) and dtype.itemsize < 4 and any(inner.is_adapter for inner in structure.with_inner()):
+    if (outcome := _outcome(path)) and dtype.itemsize < 4 and structure.has_adapter:
         outcome.rounded[f"to {dtype} {where(reader)}"] = None
 
 
@@ -105,8 +105,8 @@ def rounding_warning(outcomes: dict[str, Outcome]) -> str:
     others = f", and {len(rounded) - 1} more" if len(rounded) > 1 else ""
     return (
         f"hp.specialize has no rule for a use of an adapted weight, and rounds the merged weight {rounded[0]}{others}. "
-        "That loses much of a small adapter's change, which the other uses keep. Cast the weight to float32 before "
-        "that operation, or use it only in products and lookups. `.explain(*args)` lists each such use."
+        "That loses much of a small adapter's change, which the other uses keep. Keep the weight in float32 from "
+        "there on, or use it only in products and lookups. `.explain(*args)` lists each such use."
     )
 
 

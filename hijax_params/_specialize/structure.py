@@ -49,6 +49,10 @@ class Structure(abc.ABC):
         """Whether `dense()` adds a small change to a weight, which a 16-bit dtype would round away."""
         return False
 
+    @property
+    def has_adapter(self) -> bool:
+        return any(inner.is_adapter for inner in self.with_inner())
+
     def with_inner(self) -> Iterator[Structure]:
         """This structure, and each one that it is made from."""
         yield self

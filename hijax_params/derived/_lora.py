@@ -20,6 +20,7 @@ from .._jax.sharding import Spec, placed_like, spec_of
 from .._jax.types import Shape
 from .._param import Derived, Param, Tie, refs_of
 from .._rules.formula import Formula
+from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
@@ -131,10 +132,7 @@ class Lora(Formula, name="lora"):
         axes = WeightAxes.of(len(shape), layers, tuple(own[axis] for axis in self.in_axes) if fits else ())
         stack, inputs, _ = axes.sizes(shape) if fits else ((), 0, 0)
         if not fits or tuple(a_shape[axis] for axis in axes.order_in(len(a_shape))[:-1]) != (*stack, inputs):
-            raise ValueError(
-                f"an adapter's factor of shape {a_shape} does not fit its base of shape {shape}. Slice, stack or map "
-                "all its parts along the same axis of layers, which hp.lora finds with used_by= or takes as stacked=."
-            )
+            raise _misfit(a_shape, shape)
         return axes
 
     def layers_of(self, a: Param, base: Param | Derived, **others: Param) -> tuple[int, ...]:
@@ -167,8 +165,11 @@ class Lora(Formula, name="lora"):
                 "then call hp.quantize, which stores it in as few bytes."
             )
         axes = self.axes(base.shape, a.shape)
+        (layers, _, outputs), rank = axes.sizes(base.shape), self.rank(base.shape, a.shape)
+        if b.ndim != a.ndim or axes.layers_first(b).shape != (*layers, rank, outputs):
+            raise _misfit(b.shape, base.shape)
         change = jnp.matmul(axes.layers_first(a), axes.layers_first(b), precision="highest")
-        change = self.alpha / self.rank(base.shape, a.shape) * axes.spread(change, base.shape)
+        change = self.alpha / rank * axes.spread(change, base.shape)
         with jax.numpy_dtype_promotion("standard"):
             return base + (change if mask is None else jnp.where(mask != 0, change, 0))
 
@@ -180,6 +181,13 @@ class Lora(Formula, name="lora"):
 
     def parts_for(self, value: jax.Array) -> dict[str, jax.Array]:
         return {"base": value}
+
+
+def _misfit(factor: Shape, base: Shape) -> ValueError:
+    return ValueError(
+        f"an adapter's factor of shape {factor} does not fit its base of shape {base}. Slice, stack or map "
+        "all its parts along the same axis of layers, which hp.lora finds with used_by= or takes as stacked=."
+    )
 
 
 def gain(length: jax.Array, norm: jax.Array) -> jax.Array:
@@ -201,6 +209,12 @@ def is_factor(site: Site) -> bool:
     """Whether `site` is a part of an adapter other than its base."""
     owner = site.owner.leaf if site.owner else None
     return owner is not None and isinstance(owner.fn, Lora) and site.leaf is not owner.parts["base"]
+
+
+def length_at_start(reader: Reader, site: Site) -> jax.Array:
+    """The length with which the DoRA weight at `site` has the value of plain LoRA."""
+    parts = {name: reader.value(reader.part(site, name)) for name in site.leaf.parts if name != "length"}
+    return formula_of(site.leaf).starting_length(**parts)
 
 
 def key_for(key: jax.Array, path: str) -> jax.Array:

@@ -14,13 +14,14 @@ from jax.typing import DTypeLike
 
 from .._jax.tracing import Tracer
 from .._jax.types import Booleans, T
-from .._param import Derived, Param, refs_of, with_parts
+from .._param import Derived, Param, refs_of
 from .._param.options import StorageName
 from .._trees import frameworks, selection
 from .._trees import paths as _paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
 from ._lora import Lora
+from ._quantize import Quantized
 
 _MUCH = 0.1  # the relative error in an adapter's change from which on merging warns
 
@@ -124,10 +125,9 @@ class _WideReader(Reader):
         return _cast(value, _wider(value.dtype, self._dtype))
 
     def _read(self, site: Site) -> jax.Array:
-        weight = site.leaf
-        if isinstance(weight, Derived) and hasattr(weight.fn, "astype"):  # its parts are codes, which no cast suits
-            return with_parts(weight.fn.astype(_wider(weight.dtype, self._dtype)), weight.parts).value
-        return super()._read(site)
+        """A quantized weight is read in its own dtype, as it was in training."""
+        is_quantized = isinstance(site.leaf, Derived) and isinstance(site.leaf.fn, Quantized)
+        return site.leaf.value if is_quantized else super()._read(site)
 
 
 def _wider(dtype: np.dtype, other: np.dtype) -> np.dtype:

@@ -15,14 +15,16 @@ from jax.typing import DTypeLike
 
 from .._jax.runtime_error import raise_if
 from .._jax.sharding import explicit_spec, placed_like, spec_of, with_spec
+from .._jax.tracing import Tracer
 from .._jax.types import Shape, Shaped, T
-from .._param import Derived, Param, Tie, refs_of, with_parts
+from .._param import Derived, Param, Tie, like, refs_of, rules_of, with_parts
 from .._rules.formula import Formula
 from .._trees import frameworks, selection
 from .._trees import paths as _paths
+from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
 from ._codes import BYTE, Codes, Parts, codes_named, is_small_float
-from ._lora import Lora
+from ._lora import Lora, length_at_start
 
 _SCALE = jnp.bfloat16  # it has the range of float32 in half the bytes
 
@@ -44,6 +46,7 @@ class Quantized(Formula, name="quantized"):
     axis: int  # from the end, at the time of quantizing
     is_odd: bool = False  # whether the last entry of `codes` along that axis holds one 4-bit code, and not two
     padding: int = dataclasses.field(default=0, compare=False)  # only checked. Version 0.1 did not record it
+    was_pruned: bool = dataclasses.field(default=False, compare=False, repr=False)  # only for an error of `hp.lora`
 
     frozen_because = "a quantized weight cannot train. Adapt it with hp.lora, or make it a Param again with hp.merge."
 
@@ -84,7 +87,10 @@ class Quantized(Formula, name="quantized"):
 
     def __call__(self, **parts: jax.Array) -> jax.Array:
         codes = parts["codes"]
-        if codes.dtype != self.kind.dtype and not (jnp.issubdtype(codes.dtype, jnp.inexact) and codes.itemsize > 1):
+        is_wider = jnp.issubdtype(codes.dtype, jnp.inexact) and codes.itemsize > 1
+        # The scales of 8-bit floats are hundreds of times smaller than the weights, and underflow in float16.
+        is_intact = is_wider and not (codes.dtype == jnp.float16 and self.kind.largest > 100)
+        if codes.dtype != self.kind.dtype and not is_intact:
             raise TypeError(
                 f"a cast to {codes.dtype} has destroyed the codes of a quantized weight. "
                 "Leave it out of the cast, or change the dtype that it reads in with hp.freeze(tree, dtype=)."
@@ -190,7 +196,7 @@ def quantize(
 
     NaN and inf are refused. A quantized weight cannot be released, but `hp.merge` makes it an ordinary frozen Param.
     `hp.freeze(tree, dtype=)` changes the dtype that it reads in. The mask of a pruned weight is dropped, so adapt such
-    a weight first if its adapter is to keep the zeros.
+    a weight first. `hp.lora` refuses it afterwards.
 
     Args:
         tree: any tree of weights, which may be abstract.
@@ -225,6 +231,7 @@ def quantize(
         if not weight.ndim or jnp.issubdtype(weight.dtype, jnp.complexfloating):
             raise ValueError(f"a {weight.dtype} of shape {weight.shape} cannot be quantized. Select real arrays only.")
         formula = Quantized.along(_block_axis(weight.shape, block, stacked), weight, name, int(block))
+        formula = dataclasses.replace(formula, was_pruned=_is_pruned(weight))
         return frozen_parts(formula, formula.parts_for(weight.value, path), in_place=bool(refs_of(weight)))
 
     def at_site(site: Site) -> Derived:
@@ -233,7 +240,37 @@ def quantize(
         return quantized(site.leaf if isinstance(site.leaf, Derived) else site.param, site.path)
 
     sites = Sites(tree)
-    return frameworks.linked(sites.map(at_site, selection.weights(sites, where)))
+    chosen = selection.weights(sites, where)
+    return frameworks.linked(_with_new_lengths(sites, set(chosen), sites.map(at_site, chosen)))
+
+
+def _is_pruned(weight: Param) -> bool:
+    """Whether an entry is masked out and zero. Without numbers, only what pruning has recorded is known."""
+    if weight.mask is None or isinstance(weight.raw, Tracer | jax.ShapeDtypeStruct):
+        return rules_of(weight).is_pruned
+    with jax.ensure_compile_time_eval():
+        return not jnp.where(weight.mask, True, weight.value != 0).all()
+
+
+def _with_new_lengths(before: Sites[T], chosen: set[Site], tree: T) -> T:
+    """`tree`, in which an untrained DoRA has the lengths of its rounded base. With the old ones it would rescale it."""
+    old, lengths = Reader(before), {}
+    for site in (x for x in before.derived if isinstance(x.leaf.fn, Lora) and "length" in x.leaf.parts):
+        sources = old.sources(site)
+        has_numbers = not any(isinstance(like(x.param), jax.ShapeDtypeStruct) for x in sources)
+        if has_numbers and any(not chosen.isdisjoint((x, *x.owners)) for x in sources):
+            lengths[old.part(site, "length").path] = length_at_start(old, site)
+    if not lengths:
+        return tree
+    sites = Sites(tree)
+
+    def restarted(site: Site) -> Param:
+        assert site.owner is not None
+        length = site.param.value
+        is_untrained = ~site.owner.leaf.parts["b"].value.any() & jnp.allclose(length, lengths[site.path], atol=0)
+        return site.param.replace(jnp.where(is_untrained, length_at_start(Reader(sites), site.owner), length))
+
+    return sites.map(restarted, [site for site in sites.parameters if site.path in lengths])
 
 
 def _checked_name(dtype: DTypeLike) -> str:

@@ -17,6 +17,7 @@ import hijax_params as hp
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(1, impl="rbg")  # which compiles soonest
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+STORED = Path(__file__).parents[1] / "stored" / "files"
 
 
 def normal(*shape):
@@ -266,10 +267,40 @@ def test_an_adapter_of_version_0_1_has_the_alphas_that_were_saved():
         "Dense_0": {"weight": 0 * SQUARE},
         "Block_0": {name: {"weight": 0 * SQUARE} for name in ("Dense_0", "Dense_1")},
     }
-    loaded = hp.load_adapter(base, Path(__file__).parents[1] / "data" / "version1_adapter")
+    loaded = hp.load_adapter(base, STORED / "release_0_1_adapter")
     product = np.arange(8.0).reshape(4, 2) @ np.arange(8.0).reshape(2, 4)
     close(loaded["Dense_0"]["weight"].value, 16 / 2 * product)
     close(loaded["Block_0"]["Dense_0"]["weight"].value, 1 / 2 * product)
+
+
+def test_a_table_of_version_0_1_is_saved_as_a_table_again(tmp_path):
+    loaded = hp.load_adapter({"tok": {"weight": 0 * SQUARE}}, STORED / "release_0_1_table_adapter")
+    close(loaded["tok"]["weight"].value, (np.arange(8.0).reshape(4, 2) @ np.arange(8.0).reshape(2, 4)).T)
+    hp.save_adapter(tmp_path, loaded)
+    names = safetensors.numpy.load_file(tmp_path / WEIGHTS).keys()
+    assert names == {f"base_model.model.tok.lora_embedding_{side}" for side in "AB"}
+
+
+def test_a_table_that_the_model_reads_as_its_head_too_needs_a_tie(tmp_path):
+    def logits(params):
+        return params["embed_tokens.weight"][np.array([0, 2])] @ params["embed_tokens.weight"].T
+
+    tree = hp.lora({"embed_tokens.weight": W}, "*", rank=2, key=KEY, used_by=logits)
+    with pytest.raises(ValueError, match="as its head too.*hp.tie"):
+        hp.save_adapter(tmp_path, tree)
+    write(tmp_path, {"embed_tokens.lora_embedding_A": normal(2, 3), "embed_tokens.lora_embedding_B": B})
+    with pytest.raises(ValueError, match="as its head too.*hp.tie"):
+        hp.load_adapter(tree, tmp_path)
+
+
+def test_a_bare_array_that_an_adapter_trained_is_noticed_by_the_next(tmp_path):
+    factors = {"q.lora_A.weight": A, "q.lora_B.weight": B[:3]}
+    write(tmp_path, factors | {"head.weight": 2 * W}, modules_to_save=["head"])
+    first = hp.load_adapter({"q.weight": W, "head.weight": W}, tmp_path)
+    equal(first["head.weight"].value, 2 * W)
+    write(tmp_path, factors)
+    with pytest.raises(ValueError, match="'head.weight': it trains beside the tree's earlier adapter"):
+        hp.load_adapter(first, tmp_path)
 
 
 def test_an_edited_config_is_noticed_unless_the_edit_is_a_note(tmp_path):

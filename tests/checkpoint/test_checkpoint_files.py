@@ -99,6 +99,12 @@ def test_a_foreign_file_gives_numpy_arrays_where_like_has_them(path):
     assert_same(hp.load(path, like=jax.tree.map(lambda x: x * np.float32(0), tree)), tree)
 
 
+def test_a_foreign_file_of_bytes_loads_beside_any_config(path):
+    safetensors.numpy.save_file({"image": np.full((2, 4), 7, np.uint8)}, path)
+    path.with_name("config.json").write_text('[{"rate": 1}]')
+    equal(hp.load(path, {"image": jnp.zeros((2, 4), jnp.uint8)})["image"], 7)
+
+
 def test_a_foreign_file_that_disagrees_with_like_lists_the_paths(path):
     safetensors.numpy.save_file({"extra": VALUE, "w": VALUE, "a/b": VALUE}, path)
     with pytest.raises(ValueError, match="model.safetensors") as caught:

@@ -221,3 +221,11 @@ def test_any_delta_gives_back_every_bit_and_is_never_larger(tmp_path_factory, se
     pattern = [size if rng.random() < 0.6 else 1 for size in array[common].shape]
     array[common] = np.where(rng.random(pattern) < share, array[common], base[common])
     assert trip(path, [array], [base]) <= array.nbytes
+
+
+def test_a_delta_over_a_tree_replaces_no_file_that_may_hold_that_tree(tmp_path):
+    base, file = {"w": jnp.ones(3)}, tmp_path / "base"
+    file.write_bytes(b"another tool's weights")
+    with pytest.raises(ValueError, match="base"):
+        hp.save(file, base, base=base)
+    assert file.read_bytes() == b"another tool's weights"

@@ -404,3 +404,11 @@ def test_a_square_table_or_an_oblong_kernel_that_lies_the_same_way_raises_no_dou
     loaded = hp.load_weights(tree, source, rename={"*.weight": "*/kernel"})
     for name in tree:
         equal(loaded[name]["kernel"], source[f"{name}.weight"])
+
+
+@pytest.mark.parametrize(("square", "oblong"), [("time_embed", "fc"), ("c_proj", "c_attn")])
+def test_a_name_does_not_excuse_a_square_matrix_beside_a_transposed_one(square, oblong):
+    source = {f"{square}.weight": normal(2, 2), f"{oblong}.weight": normal(3, 2)}
+    tree = {name: jnp.zeros(x.T.shape) for name, x in source.items()}
+    with pytest.raises(ValueError, match=f"'{square}.weight': it is square"):
+        hp.load_weights(tree, source, transpose=f"{oblong}.weight")

@@ -213,3 +213,29 @@ def test_a_pruned_bfloat16_weight_keeps_a_change_that_merging_would_round_away()
     w.parts["a"].value, w.parts["b"].value = 1.0, 2.0**-10
     product = hp.specialize(lambda w: jnp.dot(jnp.ones(8, jnp.bfloat16), w, preferred_element_type=jnp.float32))
     equal(product(w), KEPT.sum(0) * (1 + 2.0**-10))
+
+
+@pytest.mark.parametrize("adapted", ["w", "tied"])
+def test_an_untrained_dora_starts_at_its_base_after_quantizing(adapted):
+    tree = hp.tie({"w": normal(8, 4), "tied": normal(8, 4)}, "tied", to="w")
+    tree = hp.lora(tree, adapted, rank=2, key=KEY, dora=True)
+    quantized = hp.quantize(tree, "w", dtype="nf4")
+    close(hp.unwrap(quantized)[adapted], hp.unwrap(hp.without_adapters(quantized))[adapted])
+    tree = trained(hp.unfreeze(hp.freeze(tree), f"{adapted}/length"))
+    equal(hp.quantize(tree, "w", dtype="nf4")[adapted].parts["length"].value, tree[adapted].parts["length"].value)
+
+
+def test_a_pruned_weight_must_be_adapted_before_it_is_quantized():
+    tree = {"w": normal(8, 4)}
+    tree = hp.pruning.apply(tree, hp.pruning.magnitude(tree, 0.5))
+    with pytest.raises(ValueError, match="'w'.*was pruned.*hp.lora before hp.quantize"):
+        hp.lora(hp.quantize(tree, "w"), "w", rank=2, key=KEY)
+    assert np.sum(trained(hp.quantize(hp.lora(tree, "w", rank=2, key=KEY), "w"))["w"].value == 0) == 16
+    for other in (hp.wrap(tree, "w", mask=None), hp.freeze({"w": normal(8, 4)}, index=0)):
+        assert trained(hp.lora(hp.quantize(other, "w"), "w", rank=2, key=KEY))["w"].value.all()
+
+
+def test_adapters_that_are_stacked_along_another_axis_are_refused():
+    w = hp.lora(normal(3, 4), None, rank=2, key=KEY)
+    with pytest.raises(ValueError, match="does not fit its base.*same axis of layers"):
+        _ = jax.tree.map(lambda x: jnp.stack([x] * 3, 1), w).value

@@ -112,7 +112,7 @@ def slightly_tuned(size, quantized=False):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_merge_into_float32_keeps_a_small_change(quantized):
     tree, change = slightly_tuned(0.002, quantized)
-    base = hp.freeze(hp.without_adapters(tree), dtype=jnp.float32)["w"].value
+    base = np.asarray(hp.without_adapters(tree)["w"].value, float)  # in bfloat16, as the model reads it
     merged = hp.merge(hp.tie(tree | {"t": jnp.ones((64, 64))}, "t", to="w"), dtype=jnp.float32)
     for name in "wt":
         assert np.linalg.norm(merged[name].value - base - change) < 0.01 * np.linalg.norm(change)
@@ -128,3 +128,16 @@ def test_a_merge_into_16_bits_says_how_much_of_a_small_change_it_loses():
     assert caught[0].filename == __file__ and merged.dtype == jnp.bfloat16
     for size in (0, 0.2):  # a warning would be an error here
         hp.merge(slightly_tuned(size)[0])
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_the_weights_of_a_mix_of_frozen_adapters_have_their_gradient(dora):
+    trees, probe = [hp.freeze(tuned(seed, dora=dora)) for seed in (0, 1)], normal(5, 3, 4, seed=2)
+    gradient = jax.jit(jax.grad(lambda shares: jnp.sum(hp.mix_adapters(trees, shares)["w"] * probe)))
+    changes = [np.asarray(tree["w"].value - BASE["w"].value) for tree in trees]
+    close(gradient(jnp.array([0.3, 0.6])), [np.sum(change * probe) for change in changes], 1e-4)
+
+
+def test_an_untrained_dora_merges_into_its_quantized_base_with_no_warning():
+    base = hp.quantize({"w": jnp.asarray(normal(8, 32), jnp.bfloat16)}, "w", dtype="nf4")
+    equal(hp.merge(hp.lora(base, "w", rank=1, key=jax.random.key(0), dora=True))["w"].value, base["w"].value)

@@ -234,3 +234,10 @@ def test_a_delta_of_the_first_release_finds_its_base_of_float_codes():
     equal(loaded["w"], w)
     for name in base:
         equal(loaded[name].value, base[name].value)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_float_codes_refuse_a_cast_in_which_their_scales_underflow(dtype):
+    w = hp.quantize(normal(2, 32) / 1000, None, dtype=dtype)
+    with pytest.raises(TypeError, match="a cast to float16 has destroyed.*hp.freeze"):
+        _ = jax.tree.map(lambda x: x.astype(jnp.float16), w).value

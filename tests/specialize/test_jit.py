@@ -343,3 +343,7 @@ def test_a_step_inside_shard_map():
     assert hp.jit(same)(x) is x
     first_twice = jax.shard_map(lambda x, y: x, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
     equal(hp.jit(first_twice)(x, x), np.tile(x, (2, 1)))
+
+
+def test_a_position_may_be_a_numpy_integer():
+    assert hp.jit(lambda x, count: x * len(range(count)), static_argnums=np.int64(1))(2.0, 3) == 6

@@ -78,6 +78,28 @@ def test_a_fallback_that_rounds_an_adapter_says_so(stored):
     assert "; ROUNDED to bfloat16 at abs" in explanation(fn, params, jnp.ones(4, jnp.bfloat16))
 
 
+LATE_CASTS = {
+    "scaled": lambda w: (w * 0.5).astype(jnp.float16),
+    "joined": lambda w: jnp.concatenate([w[:2], w[2:]])[:, :3].astype(jnp.bfloat16),
+    "masked": lambda w: jnp.where(np.eye(4) == 0, w, 0).astype(jnp.bfloat16),
+}
+
+
+@pytest.mark.parametrize("name", LATE_CASTS)
+def test_a_cast_at_or_after_a_fallback_says_that_it_rounds(name):
+    params = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), small_change())
+    with pytest.warns(UserWarning, match="weight 'w' to b?float16"):
+        jax.eval_shape(hp.specialize(lambda p: jnp.ones(4) @ LATE_CASTS[name](p["w"])), params)
+
+
+def test_a_cast_of_what_a_merged_weight_has_computed_rounds_no_adapter():
+    def fn(p):
+        return (jnp.eye(4) @ jnp.concatenate([p["w"][:2], p["w"][2:]])).astype(jnp.bfloat16)
+
+    text = explanation(fn, jax.tree.map(lambda leaf: leaf.astype(jnp.float32), small_change()))
+    assert "DENSE" in text and "ROUNDED" not in text
+
+
 def test_a_lookup_of_whole_experts_says_that_it_builds_and_rounds_them():
     def chosen(w):
         return jnp.einsum("ti,tio->to", normal(2, 4, dtype=jnp.bfloat16), w[np.array([2, 0])])

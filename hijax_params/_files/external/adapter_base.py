@@ -14,7 +14,7 @@ from ..._jax.types import T
 from ..._trees.reading import Reader
 from ..._trees.sites import Site
 from ...derived import Lora
-from ...derived._lora import initial_factors, key_for
+from ...derived._lora import initial_factors, key_for, length_at_start
 from ..loader import Loader
 from ..pytrees import is_abstract
 from ..tensors import Array, to_host
@@ -76,7 +76,7 @@ def untrained_doras(model: Model[T], loaded: set[Site]) -> Flags:
             return True
         if any(is_abstract(source.leaf) for source in Reader(model.sites).sources(site)):
             return ~b.value.any()
-        return ~b.value.any() & jnp.allclose(length.value, starting_length(model, site), atol=0)
+        return ~b.value.any() & jnp.allclose(length.value, length_at_start(Reader(model.sites), site), atol=0)
 
     return {
         site.path: is_untrained(site)
@@ -92,14 +92,8 @@ def with_starting_lengths(tree: T, untrained: Flags) -> T:
     owners = {parts["length"]: site for site, parts in model.parts.items() if site.path in untrained}
 
     def restarted(length: Site) -> object:
-        new, flag = starting_length(model, owners[length]), untrained[owners[length].path]
+        new, flag = length_at_start(Reader(model.sites), owners[length]), untrained[owners[length].path]
         new = new if flag is True else jnp.where(flag, new, length.leaf.value)
         return put_value(loader, length.leaf, new.astype(length.leaf.dtype))
 
     return loader.run(lambda: model.sites.map(restarted, owners))
-
-
-def starting_length(model: Model[T], site: Site) -> jax.Array:
-    """The length with which the DoRA weight at `site` has the value of plain LoRA."""
-    reader = Reader(model.sites)
-    return site.leaf.fn.starting_length(**{k: reader.value(x) for k, x in model.parts[site].items() if k != "length"})

@@ -12,7 +12,7 @@ from ..reader import OpenFiles, is_path
 from .layout import Rename, Stacked, Transpose
 from .matching import Matcher
 from .model import Model
-from .source import add_files, added
+from .source import added
 
 
 def load_weights(
@@ -81,6 +81,7 @@ def load_weights(
 def load_like(like: T, files: OpenFiles) -> T:
     """`hp.load` of another tool's files. Unlike `load_weights`, it needs tensors for counters and keys too."""
     matcher = Matcher(Model(like), cast=False, keep_numpy=True)
-    add_files(matcher, files)
+    for name, tensor in files.tensors.items():
+        matcher.add(name, tensor, name)
     matcher.check(matcher.missing(with_state=True), matcher.extra)
     return matcher.load()

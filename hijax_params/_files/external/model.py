@@ -136,18 +136,16 @@ class Model(Generic[T]):
         """
         groups = collections.defaultdict(list)
         for weight, name in tensor_names.items():
-            is_linear = not (
-                names.resembles_table(name) or names.is_named_as_conv1d(name) or self.base(weight.site).is_tie
-            )
+            is_linear = not (names.is_named_as_table(name) or self.base(weight.site).is_tie)
             if len(weight.axes.shape) == 2 and weight.site.owner is None and is_linear:
-                groups[last_key(name)].append(weight)
+                groups[last_key(name), names.is_named_as_conv1d(name)].append(weight)
         doubted = []
-        for key, group in groups.items():
+        for (key, is_conv1d), group in groups.items():
             unmentioned = [x for x in group if not self.layout.is_transposed(x.site.path)]
             squares = [x for x in unmentioned if x.axes.shape[0] == x.axes.shape[1] > 1]
             if not all(x.axes.is_identity for x in group):
                 doubted += squares
-            elif key == "weight" and len(squares) == len(unmentioned):
+            elif key == "weight" and not is_conv1d and len(squares) == len(unmentioned):
                 doubted += [x for x in squares if last_key(x.site.path) in names.KERNELS]
         return [
             f"at {x.site.path!r}: it is square, so its shape cannot show whether {tensor_names[x]!r} is its transpose. "

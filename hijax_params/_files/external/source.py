@@ -48,12 +48,8 @@ def added(matcher: Matcher[T], source: Any) -> Iterator[None]:
         return
     path = reader.local_path(source)
     with errors.loading(repr(path)), reader.opened(path) as files:
-        add_files(matcher, files)
+        _add(matcher, _of_files(matcher, files), files.paths[0].parent)
         yield
-
-
-def add_files(matcher: Matcher[T], files: reader.OpenFiles) -> None:
-    _add(matcher, _of_files(matcher, files), files.paths[0].parent)
 
 
 def _add(matcher: Matcher[T], found: Named, folder: Path | None) -> None:

@@ -154,7 +154,8 @@ class FactorMatcher(Generic[T]):
         rank, shape = self.config.rank(key), weight.axes.tensor_shape
         alpha, is_input = self.config.alpha(key), self.old_inputs.get(weight.site.path, [])
         if len(is_input) == len(shape):
-            original = Original(key, rank, alpha, is_input, is_table and not is_input[0], "given", [])
+            is_flipped, use = is_table and not is_input[0], "lookup" if is_table else "given"
+            original = Original(key, rank, alpha, is_input, is_flipped, use, [])
         pair = Pair(module, down, up, length, is_table, bool(parameter), original, rank, alpha)
         stored = rank * (shape[0] if parameter and len(shape) == 3 else 1)
         if is_table and self.modules.is_also_the_head(weight):

@@ -19,7 +19,7 @@ from .._trees import frameworks, selection
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
 from ..derived._lora import Lora, WeightAxes, adapter, initial_factors, key_for
-from ..derived._quantize import Quantized
+from ..derived._quantized import Quantized
 from .axes import Stated, agreed_use, is_table, traced_uses
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax.types import Shape
-from ..derived._quantize import Quantized
+from ..derived._quantized import Quantized
 from .body_moves import Shard
 from .frozen import Frozen
 from .moves import Move, Take

@@ -19,7 +19,7 @@ from .._trees import paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites
 from ..derived._lora import Lora
-from ..derived._quantize import Quantized
+from ..derived._quantized import Quantized
 from . import custom, report
 from .adapted import adapted
 from .compact import Entries, Rows

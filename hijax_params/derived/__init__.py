@@ -2,7 +2,8 @@
 
 from ._lora import Lora
 from ._merge import merge
-from ._quantize import Quantized, quantize
+from ._quantize import quantize
+from ._quantized import Quantized
 from ._sets import orthogonal, positive_definite, simplex
 from ._tie import tie
 

@@ -21,7 +21,7 @@ from .._trees import paths as _paths
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
 from ._lora import Lora
-from ._quantize import Quantized
+from ._quantized import Quantized
 
 _MUCH = 0.1  # the relative error in an adapter's change from which on merging warns
 

@@ -12,7 +12,7 @@ from flax.core import meta
 
 from .._param import Derived, Param
 from .._trees.frameworks import WRAPPERS
-from ..derived._quantize import is_split_like
+from ..derived._quantized import is_split_like
 from ._box import Sliceable
 
 

@@ -29,7 +29,7 @@ from .._param import (
 from .._rules.hold import refuse_derivative
 from .._rules.rules import Rules
 from .._storage import storage_for
-from ..derived._quantize import is_split_like
+from ..derived._quantized import is_split_like
 
 Inner = Param | Derived  # what a variable with rules holds
 _NUMBERS = (jax.Array, np.ndarray, np.number, int, float, complex, list)

@@ -17,7 +17,7 @@ from ..._param import Derived, Param, like, raw_for, rules_of, with_parts
 from ..._trees import paths as _paths
 from ..._trees.sites import Site, Sites
 from ...derived._lora import key_for
-from ...derived._quantize import is_split_like
+from ...derived._quantized import is_split_like
 from ..loader import Loader, sharding_of
 from ..pytrees import is_abstract, is_key_array
 from ..tensors import Array, Tensor, check_range, fits_jax, new_array

@@ -16,7 +16,7 @@ from ...._jax.types import Shape
 from ...._param import Derived, refs_of
 from ...._trees.sites import Sites
 from ....derived._codes import Codes, codes_named
-from ....derived._quantize import Quantized, frozen_parts
+from ....derived._quantized import Quantized, frozen_parts
 from ...loader import Loader
 from ...tensors import Tensor, new_array, to_host
 from ..conversion import value_sharding

@@ -38,10 +38,18 @@ class OpenFiles:
     @property
     def is_current(self) -> bool:
         """False once another save has replaced the file or the index."""
-        try:
-            return os.path.samestat(os.fstat(self.stream.fileno()), os.stat(self.paths[0]))
-        except FileNotFoundError:
-            return False
+        return _is_current(self.stream, self.paths[0])
+
+
+def _is_current(stream: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(stream.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+class _ReplacedError(Exception):
+    """The index was replaced while its shards were opened, so nothing is known to be wrong with them."""
 
 
 def is_path(source: object) -> bool:
@@ -77,6 +85,8 @@ def opened(path: str, given: str | None = None) -> Iterator[OpenFiles]:
                 if not remaining:
                     raise
                 continue
+            except _ReplacedError:
+                continue
             if len(files.paths) == 1 or files.is_current:
                 yield files
                 return
@@ -93,6 +103,19 @@ def _open(file: Path, given: str, stack: contextlib.ExitStack) -> OpenFiles:
         if file.suffix.lower() != ".json" or safetensors.could_be_one(stream):
             return OpenFiles(*safetensors.read(stream), [file], stream)
         homes = weight_map(file)
+    try:
+        tensors, metadata = _read_shards(file, homes, given, stack)
+    except ValueError:
+        if _is_current(stream, file):
+            raise
+        raise _ReplacedError from None
+    return OpenFiles(tensors, metadata, [file, *dict.fromkeys(homes.values())], stream)
+
+
+def _read_shards(
+    index: Path, homes: dict[str, Path], given: str, stack: contextlib.ExitStack
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of all shards, and the metadata of the first."""
     shards, metadata = {}, []
     for shard in dict.fromkeys(homes.values()):
         with within(shard, given):
@@ -100,11 +123,11 @@ def _open(file: Path, given: str, stack: contextlib.ExitStack) -> OpenFiles:
         metadata.append(its_metadata)
     for name, shard in homes.items():
         if name not in shards[shard]:
-            raise ValueError(f"{file.name!r} puts {name!r} in {shard.name!r}, which lacks it. Download both again.")
+            raise ValueError(f"{index.name!r} puts {name!r} in {shard.name!r}, which lacks it. Download both again.")
     # As in transformers, a tensor that the index leaves out is there all the same.
     tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
     tensors |= {name: shards[shard][name] for name, shard in homes.items()}
-    return OpenFiles(tensors, metadata[0], [file, *shards], stream)
+    return tensors, metadata[0]
 
 
 def _located(path: Path) -> Path:

@@ -228,7 +228,7 @@ def interleaved(jobs, seed):
     return [results[job] for job in range(len(jobs))]
 
 
-SEEDS = range(1000 if IS_LONG else 25)
+SEEDS = range(1000) if IS_LONG else [*range(25), 550]  # with the last, a reader meets a shard that is only reserved
 
 
 @pytest.mark.parametrize(

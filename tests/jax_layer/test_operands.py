@@ -107,6 +107,9 @@ def test_a_function_of_jax_takes_a_param_for_an_array(name, variant):
     if name in TAKE_PYTREES:
         with pytest.raises((TypeError, ValueError), match="tree structure|must match|cannot differentiate"):
             check(call, arguments, rules, kind)
+    elif (name, kind) == ("lax.associative_scan", "dynamic"):  # docs/trees.md has that limit
+        with pytest.raises(ValueError, match="Too few leaves"):
+            check(call, arguments, rules, kind)
     else:
         kind = "array" if name in SLICING and kind in ("compact", "ref") else kind  # docs/storage.md has that limit
         is_special = name.startswith(("scipy.special", "scipy.stats"))

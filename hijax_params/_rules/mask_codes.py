@@ -67,7 +67,8 @@ def checked(value: jax.Array, codes: jax.Array, *, may_be_gradient: bool = False
     raise LostMaskError(
         "the dynamic mask of this Param is lost. It is a leaf, and survives only moves, casts to bfloat16 or wider, "
         "and adding a gradient or an update. For other arithmetic use hp.map in the place of jax.tree.map, and "
-        "hp.optimizer around an optimizer. To cast, use dtype= of hp.freeze or hp.unfreeze. A gradient has no mask."
+        "hp.optimizer around an optimizer. To cast, use dtype= of hp.freeze or hp.unfreeze. A gradient has no mask, "
+        "so in the place of jax.jacfwd of jax.jacfwd use jax.hessian."
     )
 
 

@@ -64,7 +64,7 @@ def dora(formula: Lora, length: Value, **parts: Value) -> Scaled:
 @functools.partial(jax.jit, static_argnums=0)
 def _norms(axes: WeightAxes, weight: Adapted) -> jax.Array:
     """With size 1 along the inputs. A stack is taken one layer at a time, so that no wide copy of it is made."""
-    if not axes.layers or explicit_spec(jax.eval_shape(dense, weight))[axes.layers[0]]:
+    if not (axes.layers and _has_own_layers(weight, axes.layers[0])):
         # XLA would build the merged weights of the whole model before it takes any norm. It moves nothing out of a
         # `cond`, so this one only keeps each merged weight beside its norm.
         norms = functools.partial(_norms_at_once, axes, weight)
@@ -78,6 +78,13 @@ def _norms(axes: WeightAxes, weight: Adapted) -> jax.Array:
         return _norms_at_once(axes, layer).squeeze(axis)
 
     return jnp.moveaxis(jax.lax.map(of_layer, jnp.arange(weight.shape[axis])), 0, axis)
+
+
+def _has_own_layers(weight: Adapted, axis: int) -> bool:
+    """Whether a loop can take the layers along `axis` one by one. It cannot in a compact base, or across devices."""
+    if explicit_spec(jax.eval_shape(dense, weight))[axis]:
+        return False
+    return jax.eval_shape(lambda index: weight.moved(DynamicSlice(axis, index, 1)), 0) is not None
 
 
 def _norms_at_once(axes: WeightAxes, weight: Adapted) -> jax.Array:

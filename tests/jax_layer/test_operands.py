@@ -164,9 +164,10 @@ def test_a_stock_layer_takes_params_for_its_weights(name, variant):
     rules, kind = variant
     layer, *inputs = LAYERS[name]()
     layer = jax.tree.map(lambda x: np.asarray(x) if eqx.is_inexact_array(x) else x, layer)
-    # BatchNorm maps over its weights, but compact storage, hooks and constraints need a static mask whole.
-    if name == "BatchNorm" and (kind == "compact" or (rules == "ruled" and kind in ("array", "hijax"))):
-        with pytest.raises(ValueError, match="dynamic_mask=True"):
+    # These two map over their weights, but compact storage, hooks and constraints need a static mask whole.
+    needs_whole_mask = kind == "compact" or (rules == "ruled" and kind in ("array", "hijax"))
+    if name in ("BatchNorm", "WeightNorm") and needs_whole_mask:
+        with pytest.raises(ValueError, match="inconsistent sizes" if kind == "compact" else "dynamic_mask=True"):
             check(lambda layer: layer(*inputs), layer, rules, kind)
         kind = "dynamic"
     check(lambda layer: layer(*inputs), layer, rules, kind)

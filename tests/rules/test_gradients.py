@@ -143,8 +143,17 @@ def test_held_entries_have_no_curvature(outer, inner, kind, run):
         return (p[0] + p[1]) ** 2 / 2
 
     p = make([1.0, 2.0], kind, mask=[F, T])
-    equal(run(outer(lambda p: inner(loss)(p).raw))(p).raw, [[0, 0], [0, 1]])
     equal(run(outer(inner(lambda x: loss(make(x, kind, mask=[F, T])))))(p.raw), [[0, 0], [0, 1]])
+    if (outer, inner, kind) != (jax.jacfwd, jax.jacfwd, "dynamic"):  # the next test has that limit
+        equal(run(outer(lambda p: inner(loss)(p).raw))(p).raw, [[0, 0], [0, 1]])
+
+
+def test_a_forward_jacobian_with_a_dynamic_mask_is_loud_inside_forward_mode():
+    """The Jacobian has no mask, and forward mode cannot tell it from an argument that has lost its own."""
+    p, hessian = make([1.0, 2.0], "dynamic", mask=[F, T]), jax.jacfwd(jax.jacfwd(lambda p: p.sum() ** 2))
+    with pytest.raises(ValueError, match="dynamic mask of this Param is lost.*jax.hessian"):
+        hessian(p)
+    assert np.isnan(jax.tree.leaves(jax.jit(hessian)(p))[0]).all()
 
 
 @pytest.mark.parametrize("kind", ["array", "hijax", "compact"])

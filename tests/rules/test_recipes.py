@@ -169,7 +169,10 @@ SIZED_STEPS = {
     "scheduled sgd": (scheduled_sgd, descent),
     "decay": (lambda tree, x: tm(lambda w: w - x * w, tree), lambda k, raw, x: raw - x * raw),
     "partial": (lambda tree, x: staged(functools.partial(tm, lambda w: w + x))(tree), lambda k, raw, x: raw + x),
-    "flattened by hand": (lambda tree, x: by_hand(lambda w: x * w + 0.1, tree), lambda k, raw, x: x * raw + 0.1),
+    "flattened by hand": (
+        lambda tree, x: by_hand(lambda w: x * w + 0.1, tree),
+        lambda k, raw, x: x * leafwise(k, raw) + 0.1,  # docs/limits.md: the new Param has the hook too
+    ),
 }
 
 

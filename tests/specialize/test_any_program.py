@@ -1,5 +1,6 @@
 """Drawn programs on drawn structures have the values and derivatives of the unspecialized function."""
 
+import functools
 import math
 
 import hypothesis
@@ -219,14 +220,21 @@ def check(seed):
     if way == "custom rule":
         frozen = draw.pick(tools.quantized, hp.freeze)(normal(2, 4))
         w, loss = (w, frozen), behind_custom_rule(loss, draw)
-    results = [
-        jit(derivatives, static_argnums=(0, 1))(wrap(loss), way, w, jnp.float32(0.3))
+    plain, ours = (
+        functools.partial(jit(derivatives, static_argnums=(0, 1)), wrap(loss), way)
         for jit, wrap in ((jax.jit, tools.unwrapping), (hp.jit, hp.specialize))
-    ]
-    tools.assert_trees_close(results[1], results[0])
+    )
+    x = jnp.float32(0.3)
+    expected, nudged = plain(w, x), jax.tree.map(lambda a: a * (1 + 2.0**-23) if a.dtype == jnp.float32 else a, w)
+    try:
+        tools.assert_trees_close(plain(nudged, x), expected, 2e-5)
+    except AssertionError:  # the last bit of a weight changes this program's result, so float32 cannot judge it
+        hypothesis.reject()
+    tools.assert_trees_close(ours(w, x), expected)
 
 
 @hypothesis.settings(max_examples=hypothesis.settings().max_examples // 3, phases=[hypothesis.Phase.generate])
 @hypothesis.given(st.integers(0, 2**32))
+@hypothesis.example(136112152)  # DoRA on a compact stack
 def test_specializing_changes_no_value_or_derivative(seed):
     check(seed)

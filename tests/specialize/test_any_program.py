@@ -225,7 +225,12 @@ def check(seed):
         for jit, wrap in ((jax.jit, tools.unwrapping), (hp.jit, hp.specialize))
     )
     x = jnp.float32(0.3)
-    expected, nudged = plain(w, x), jax.tree.map(lambda a: a * (1 + 2.0**-23) if a.dtype == jnp.float32 else a, w)
+    try:
+        expected = plain(w, x)
+    except jax.errors.JaxRuntimeError as error:  # XLA refuses some sharding constraints at the end of a branch
+        hypothesis.assume("Inconsistent conditional sharding" not in str(error))
+        raise
+    nudged = jax.tree.map(lambda a: a * (1 + 2.0**-23) if a.dtype == jnp.float32 else a, w)
     try:
         tools.assert_trees_close(plain(nudged, x), expected, 2e-5)
     except AssertionError:  # the last bit of a weight changes this program's result, so float32 cannot judge it

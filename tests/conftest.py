@@ -6,13 +6,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 # Most of the suite's time goes to compiling tiny programs, which LLVM need not optimize.
+# A worker inherits the flags, and must not repeat them: they are part of the keys of the cache below.
 os.environ["XLA_FLAGS"] = " ".join(
-    [
-        "--xla_backend_optimization_level=0",
-        "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
-        os.environ.get("XLA_FLAGS", ""),
-    ]
-).strip()
+    dict.fromkeys(
+        [
+            "--xla_backend_optimization_level=0",
+            *(["--xla_cpu_use_fusion_emitters=false"] if version("jaxlib").startswith("0.10.") else []),
+            *os.environ.get("XLA_FLAGS", "").split(),
+        ]
+    )
+)
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 # A program is compiled once for all workers and later runs. Its key is its text, so a change of the library shows.

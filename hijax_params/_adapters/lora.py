@@ -18,7 +18,7 @@ from .._specialize.uses import Use
 from .._trees import frameworks, selection
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
-from ..derived._lora import Lora, WeightAxes, adapter, initial_factors, key_for
+from ..derived._lora import Lora, WeightAxes, adapter, initial_factors, key_for, unpruned_entries
 from ..derived._quantized import Quantized
 from .axes import Stated, agreed_use, is_table, traced_uses
 
@@ -147,5 +147,5 @@ def _unpruned(site: Site, sites: Sites[T]) -> jax.Array | None:
                 "weights first, or call hp.lora under jax.eval_shape if only the shapes of the result are needed."
             )
         return None
-    kept = jnp.where(param.mask, True, param.value != 0)
+    kept = unpruned_entries(param)
     return kept if isinstance(kept, Tracer) or not kept.all() else None

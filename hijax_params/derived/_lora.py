@@ -217,6 +217,18 @@ def length_at_start(reader: Reader, site: Site) -> jax.Array:
     return formula_of(site.leaf).starting_length(**parts)
 
 
+def is_untrained(reader: Reader, site: Site) -> jax.Array:
+    """Whether the DoRA weight at `site` is as `hp.lora` made it, and so has the value of its base."""
+    length, b = (site.leaf.parts[name].value for name in ("length", "b"))
+    return ~b.any() & jnp.allclose(length, length_at_start(reader, site), atol=0)
+
+
+def unpruned_entries(param: Param) -> jax.Array:
+    """False where `param`, which has a mask, is pruned: masked out and zero."""
+    assert param.mask is not None
+    return jnp.where(param.mask, True, param.value != 0)
+
+
 def key_for(key: jax.Array, path: str) -> jax.Array:
     """The key for one weight's factors. It follows from the path, so that adapting more weights changes no others."""
     return jax.random.fold_in(key, zlib.crc32(path.encode(errors="replace")))

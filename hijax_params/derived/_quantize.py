@@ -19,7 +19,7 @@ from .._trees import frameworks, selection
 from .._trees.reading import Reader
 from .._trees.sites import Site, Sites, Where
 from ._codes import codes_named, is_small_float
-from ._lora import Lora, length_at_start
+from ._lora import Lora, is_untrained, length_at_start, unpruned_entries
 from ._quantized import Quantized, frozen_parts
 
 
@@ -86,28 +86,27 @@ def _is_pruned(weight: Param) -> bool:
     if weight.mask is None or isinstance(weight.raw, Tracer | jax.ShapeDtypeStruct):
         return rules_of(weight).is_pruned
     with jax.ensure_compile_time_eval():
-        return not jnp.where(weight.mask, True, weight.value != 0).all()
+        return not unpruned_entries(weight).all()
 
 
 def _with_new_lengths(before: Sites[T], chosen: set[Site], tree: T) -> T:
     """`tree`, in which an untrained DoRA has the lengths of its rounded base. With the old ones it would rescale it."""
-    old, lengths = Reader(before), {}
+    old, untrained = Reader(before), {}
     for site in (x for x in before.derived if isinstance(x.leaf.fn, Lora) and "length" in x.leaf.parts):
         sources = old.sources(site)
         has_numbers = not any(isinstance(like(x.param), jax.ShapeDtypeStruct) for x in sources)
         if has_numbers and any(not chosen.isdisjoint((x, *x.owners)) for x in sources):
-            lengths[old.part(site, "length").path] = length_at_start(old, site)
-    if not lengths:
+            untrained[old.part(site, "length").path] = is_untrained(old, site)
+    if not untrained:
         return tree
     sites = Sites(tree)
 
     def restarted(site: Site) -> Param:
         assert site.owner is not None
-        length = site.param.value
-        is_untrained = ~site.owner.leaf.parts["b"].value.any() & jnp.allclose(length, lengths[site.path], atol=0)
-        return site.param.replace(jnp.where(is_untrained, length_at_start(Reader(sites), site.owner), length))
+        new = length_at_start(Reader(sites), site.owner)
+        return site.param.replace(jnp.where(untrained[site.path], new, site.param.value))
 
-    return sites.map(restarted, [site for site in sites.parameters if site.path in lengths])
+    return sites.map(restarted, [site for site in sites.parameters if site.path in untrained])
 
 
 def _checked_name(dtype: DTypeLike) -> str:

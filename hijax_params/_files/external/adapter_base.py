@@ -14,7 +14,7 @@ from ..._jax.types import T
 from ..._trees.reading import Reader
 from ..._trees.sites import Site
 from ...derived import Lora
-from ...derived._lora import initial_factors, key_for, length_at_start
+from ...derived._lora import initial_factors, is_untrained, key_for, length_at_start
 from ..loader import Loader
 from ..pytrees import is_abstract
 from ..tensors import Array, to_host
@@ -70,16 +70,16 @@ def initial_factor(factor: Site, key: jax.Array) -> jax.Array:
 def untrained_doras(model: Model[T], loaded: set[Site]) -> Flags:
     """For each DoRA weight that gets a new base and no new length, whether it is untrained. An abstract one is."""
 
-    def is_untrained(site: Site) -> jax.Array | bool:
+    def flag(site: Site) -> jax.Array | bool:
         length, b = (site.leaf.parts[name] for name in ("length", "b"))
         if is_abstract(length) or is_abstract(b):
             return True
         if any(is_abstract(source.leaf) for source in Reader(model.sites).sources(site)):
             return ~b.value.any()
-        return ~b.value.any() & jnp.allclose(length.value, length_at_start(Reader(model.sites), site), atol=0)
+        return is_untrained(Reader(model.sites), site)
 
     return {
-        site.path: is_untrained(site)
+        site.path: flag(site)
         for site, parts in model.parts.items()
         if has_formula(site.leaf, Lora) and "length" in parts and parts["length"] not in loaded
         if model.destination(site) in loaded or model.destination(site).is_tie
